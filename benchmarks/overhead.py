@@ -1,0 +1,34 @@
+"""The cost of a tiny call, and of starting from nothing."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+
+import numpy as np
+
+import tilery
+
+TIMED = "import time; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
+FIRST_CALL = "import numpy, tilery; a = numpy.ones((512, 512), 'f'); tilery.matmul(a, a)"
+
+
+def _in_new_process(code, cache):
+    environment = {**os.environ, "TILERY_CACHE_DIR": cache}
+    return float(subprocess.check_output([sys.executable, "-c", TIMED.format(code)], env=environment))
+
+
+def report():
+    a = np.ones((16, 16), np.float32)
+    calls = lambda: tilery.matmul(a, a), lambda: a @ a
+    turns = [[timeit.timeit(call, number=5000) / 5000 for call in calls] for _ in range(20)]
+    ours, theirs = map(min, zip(*turns, strict=True))
+    print(f"warm 16x16x16: {ours * 1e6:.2f} us, {ours / theirs:.1f}x NumPy's {theirs * 1e6:.2f} us")
+    turns = []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as cache:
+            turns.append([_in_new_process(code, cache) for code in ("import numpy", FIRST_CALL, FIRST_CALL)])
+    numpy, cold, cached = map(min, zip(*turns, strict=True))
+    for name, seconds in (("an empty cache", cold), ("a filled cache", cached)):
+        print(f"import and first call, {name}: {seconds:.2f} s, {seconds / numpy:.1f}x NumPy's import of {numpy:.3f} s")

@@ -1,0 +1,110 @@
+"""Everything about a matmul call that depends only on its operands' signatures, worked out once."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilery.api import options, shapes
+from tilery.api.packed import PackedForm
+from tilery.catalog import Target
+from tilery.errors import TileryError
+from tilery.kernels.cpu import matmul, schedule
+from tilery.kernels.cpu.batches import batch_table
+from tilery.kernels.epilogue import Activation
+from tilery.runtime import arrays, threads
+from tilery.runtime.arrays import Array, Signature
+from tilery.runtime.jit import compiled
+from tilery.runtime.memory import address_of
+
+_POINTERS = struct.Struct("4Q").pack
+
+
+@dataclass
+class Call:
+    a: Array
+    b: Array
+    bias: Array | None
+    result: Array
+    packed: PackedForm | None
+    activation: Activation | None
+    precision: str
+    wanted: schedule.Schedule | None
+    target: Target
+    most_threads: int
+
+    def __post_init__(self) -> None:
+        problem = shapes.to_problem(self.a, self.b, self.result, self.bias)
+        b = self.packed.matrix(problem.b) if self.packed else problem.b
+        problem = problem._replace(b=b, activation=self.activation, precision=self.precision)
+        self.new_result = arrays.allocator(self.result)
+        self.run: Callable[[int, int, int, int], None] = lambda *_: None
+        if 0 not in self.result.shape:
+            self.run = self._runner(schedule.plan(problem, self.target, self.most_threads, self.wanted))
+
+    def _runner(self, plan: schedule.Plan) -> Callable[[int, int, int, int], None]:
+        problem = plan.problem
+        operands = problem.a, problem.b, problem.out, problem.bias or problem.out
+        self._table = np.array(batch_table(problem.batch, [each.batch for each in operands]), np.int64)
+        rest = struct.pack(f"Q{len(plan.geometry)}q", address_of(self._table), *plan.geometry)
+        launch = threads.launcher(compiled("matmul", matmul.trace, plan.recipe), plan.programs, plan.threads, plan.work)
+        if plan.transposed:
+            return lambda a, b, out, bias: launch(_POINTERS(b, a, out, bias) + rest)
+        return lambda a, b, out, bias: launch(_POINTERS(a, b, out, bias) + rest)
+
+    @cached_property
+    def into_new(self) -> Call:
+        """The same call with a fresh contiguous result."""
+        return replace(self, result=arrays.contiguous(self.result.format, self.result.shape, self.result.is_torch))
+
+    @cached_property
+    def _reaches(self) -> tuple[int, ...]:
+        low, high = self.result.span()
+        spans = [each and each.span() for each in (self.a, None if self.packed else self.b, self.bias)]
+        return tuple(bound for span in spans for bound in ((span[0] - high, span[1] - low) if span else (0, 0)))
+
+    def overlaps(self, out: int, a: int, b: int, bias: int) -> bool:
+        """Whether writing the result at address `out` might change an input."""
+        a_low, a_high, b_low, b_high, bias_low, bias_high = self._reaches
+        return a_low < out - a < a_high or b_low < out - b < b_high or bias_low < out - bias < bias_high
+
+
+@lru_cache(maxsize=4096)
+def prepare(
+    a_signature: Signature,
+    b_signature: Signature,
+    bias_signature: Signature | None,
+    out_signature: Signature | None,
+    activation: str | Activation | None,
+    out_dtype: Any,
+    precision: str,
+    wanted: schedule.Schedule | None,
+    target: Target,
+    most_threads: int,
+) -> Call:
+    def describe(signature: Signature, name: str) -> Array:
+        if isinstance(signature, PackedForm):
+            raise TileryError(f"{name} is packed, but only b can be; pass {name}.unpack()")
+        return arrays.describe(signature, name)
+
+    packed = b_signature if isinstance(b_signature, PackedForm) else None
+    a, b = describe(a_signature, "a"), packed.array() if packed else describe(b_signature, "b")
+    bias = describe(bias_signature, "bias") if bias_signature else None
+    out = describe(out_signature, "out") if out_signature else None
+    format = options.result_format(a.format, b.format, out_dtype, out.format if out else None)
+    shape = shapes.result_shape(a.shape, b.shape)
+    if out and out.shape != shape:
+        raise TileryError(f"out has shape {out.shape}, but the result has shape {shape}")
+    if out and out.overlaps_itself():
+        raise TileryError(f"out's strides {out.strides} put several elements in one place; pass a copy of it")
+    result = out or arrays.contiguous(format, shape, a.is_torch or b.is_torch)
+    if result.span()[1] >= 1 << 47:
+        raise TileryError(f"a result of shape {shape} is larger than any memory")
+    fused = options.activation_from(activation)
+    options.check_epilogue(bias.format if bias else None, fused, format)
+    return Call(a, b, bias, result, packed, fused, options.precision_from(precision), wanted, target, most_threads)

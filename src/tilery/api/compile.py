@@ -1,0 +1,149 @@
+"""`tilery.compile_matmul`: a kernel for any target, whether or not that chip is here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tilery import codegen
+from tilery.api import options, shapes
+from tilery.api.packed import PackedForm
+from tilery.api.report import Report, measure
+from tilery.catalog import Target
+from tilery.errors import TileryError, unknown
+from tilery.formats import element, i32
+from tilery.ir import Function, format_function
+from tilery.kernels import portable
+from tilery.kernels.cpu import matmul
+from tilery.kernels.cpu.schedule import Schedule, plan
+from tilery.kernels.problem import Problem
+from tilery.kernels.selection import Engine, choose_engine
+from tilery.lang import Tile
+from tilery.runtime.arrays import contiguous
+from tilery.runtime.host import resolve_target
+
+LARGEST_SIZE = 1 << 30
+_PATHS = {
+    "packed": "B is read from its packed panels, and the next block is fetched during this one's arithmetic.",
+    "staged": "B is copied into panels one cache block at a time, and many rows share each copy.",
+    "in place": "With so few rows a copy of B would not pay, so its rows are read where they lie.",
+    "dot": "With so few rows a transpose of B would not pay, so vectors run along K and are summed at the end.",
+}
+
+
+@dataclass(frozen=True)
+class CompiledMatmul:
+    """One kernel at each stage of compilation. Each stage is made when it is first read."""
+
+    function: Function = field(repr=False)
+    engine: Engine
+    schedule: dict[str, int | str]
+    notes: list[str] = field(repr=False)
+
+    @cached_property
+    def ir(self) -> str:
+        return format_function(self.function)
+
+    @cached_property
+    def llvm(self) -> str:
+        return codegen.to_llvm(self.function)
+
+    @cached_property
+    def asm(self) -> str:
+        """Assembly; PTX on NVIDIA."""
+        return codegen.to_assembly(self.llvm, self.function.target)
+
+    @cached_property
+    def binary(self) -> bytes:
+        """An ELF object, a loadable AMD code object, or a cubin."""
+        return codegen.to_binary(self.llvm, self.function.target)
+
+    @cached_property
+    def report(self) -> Report:
+        function = self.function
+        return measure(self.asm, function.target, self.engine.instruction, self.schedule, function.scratch_bytes, self.notes)
+
+
+def compile_matmul(
+    target: str = "host",
+    m: int = 4096,
+    n: int = 4096,
+    k: int = 4096,
+    *,
+    a: Any = "f32",
+    b: Any = None,
+    out: Any = None,
+    b_layout: str = "kn",
+    bias: bool = False,
+    activation: str | Callable[[Tile], Tile] | None = None,
+    precision: str = "exact",
+    instruction: str | None = None,
+    schedule: Schedule | Mapping[str, int] | None = None,
+) -> CompiledMatmul:
+    """Compile the product of a row-major M x K matrix and a K x N one, stored "kn", "nk" or "packed".
+
+    `b` defaults to `a`'s type and `out` to what `matmul` would give. A bias has N elements of the result's type.
+    """
+    chip = resolve_target(target)
+    problem = _problem(chip, (m, n, k), (a, a if b is None else b, out), b_layout, bias)
+    problem = problem._replace(activation=options.activation_from(activation), precision=options.precision_from(precision))
+    options.check_epilogue(problem.bias.format if problem.bias else None, problem.activation, problem.out.format)
+    if instruction is not None:
+        instruction = str(instruction).lower()
+    if chip.is_cpu:
+        return _for_cpu(problem, chip, instruction, options.schedule_from(schedule))
+    if schedule is not None:
+        raise TileryError(f"the kernel for {chip.name} takes no schedule yet; leave it out")
+    engine = choose_engine(chip, problem.a.format, problem.b.format, problem.precision, name=instruction)
+    rows, columns = portable.tile_shape(engine)
+    tiling: dict[str, int | str] = {"rows": rows, "columns": columns, "programs": portable.programs(problem, engine)}
+    note = "This is the portable kernel: one wave for each tile, with no shared memory. It has not run on a GPU."
+    return CompiledMatmul(portable.trace(problem, engine, chip), engine, tiling, [*_why(problem, engine, instruction), note])
+
+
+def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_layout: str, bias: bool) -> Problem:
+    for name, size in zip("mnk", sizes, strict=True):
+        if isinstance(size, bool) or not hasattr(size, "__index__") or not 1 <= size <= LARGEST_SIZE:
+            raise TileryError(f"{name} must be an integer from 1 to {LARGEST_SIZE}, not {size!r}")
+    if not isinstance(bias, bool):
+        raise TileryError(f"bias must be True or False here, not {type(bias).__name__}")
+    layouts = ("kn", "nk", "packed") if target.is_cpu else ("kn", "nk")
+    if not isinstance(b_layout, str) or b_layout not in layouts:
+        raise unknown("b_layout", b_layout, layouts)
+    (m, n, k), a, b = map(int, sizes), element(types[0]), element(types[1])
+    out = options.result_format(a, b, types[2])
+    right = contiguous(b, (k, n))
+    form = PackedForm.on(target, b, (k, n)) if b_layout == "packed" else None
+    if b_layout == "nk":
+        right = right._replace(strides=contiguous(b, (n, k)).strides[::-1])
+    added = contiguous(out if out.is_float else i32, (n,)) if bias else None
+    problem = shapes.to_problem(contiguous(a, (m, k)), form.array() if form else right, contiguous(out, (m, n)), added)
+    return problem._replace(b=form.matrix(problem.b)) if form else problem
+
+
+def _for_cpu(problem: Problem, target: Target, instruction: str | None, schedule: Schedule | None) -> CompiledMatmul:
+    chosen = plan(problem, target, 1, schedule, instruction)
+    recipe, geometry = chosen.recipe, chosen.geometry
+    tiling: dict[str, int | str] = {"path": recipe.path, "rows": recipe.heights[-1], "columns": recipe.width}
+    tiling |= {"block_m": -(-chosen.problem.m // int(geometry.row_tasks)), "block_n": int(geometry.block_n)}
+    tiling |= {"block_k": int(geometry.block_k), "programs": chosen.programs}
+    notes = [*_why(chosen.problem, recipe.engine, instruction), _PATHS[recipe.path]]
+    if chosen.transposed:
+        notes.insert(0, "With so few columns the transpose is computed, so A and B below have changed places.")
+    return CompiledMatmul(matmul.trace_fixed(recipe, geometry, chosen.transposed), recipe.engine, tiling, notes)
+
+
+def _why(problem: Problem, engine: Engine, named: str | None) -> list[str]:
+    instruction = engine.instruction
+    reason = "was asked for" if named else "does the most multiply-adds at once, of the catalog's for these types"
+    notes = [f"{instruction.name} {reason}. It sums in {instruction.c.format}."]
+    for name, given, used in (("A", problem.a, instruction.a), ("B", problem.b, instruction.b)):
+        if name == "B" and engine.b_shift:
+            notes.append(f"B is shifted by {engine.b_shift} to {used.format}, and each row's sums are corrected: exact.")
+        elif not used.format.holds(given.format):
+            notes.append(f"{name} is rounded from {given.format} to {used.format}, as precision={problem.precision!r} permits.")
+        elif used.format is not given.format:
+            notes.append(f"{name} is widened from {given.format} to {used.format}: exact.")
+    return notes

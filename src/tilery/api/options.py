@@ -1,0 +1,95 @@
+"""Checking element types and options, the same way for every front door."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from tilery import lang as tl
+from tilery.catalog import TARGETS
+from tilery.errors import TileryError, unknown
+from tilery.formats import Format, bf16, element, f16, f32, f64, i8, i32, promote, u8
+from tilery.ir import format_function
+from tilery.kernels.cpu.schedule import Schedule
+from tilery.kernels.epilogue import ACTIVATIONS, Activation
+
+FLOATS = (f64, f32, bf16, f16)
+OPERANDS = (*FLOATS, i8, u8)
+PRECISIONS = ("exact", "tf32", "bf16", "int8")
+
+
+def _listed(formats: tuple[Format, ...]) -> str:
+    return ", ".join(format.dtype for format in formats)
+
+
+def require_operand(format: Format, name: str) -> None:
+    if format not in OPERANDS:
+        raise TileryError(f"{name} has type {format.dtype or format}; convert it to one of {_listed(OPERANDS)}")
+
+
+def result_format(a: Format, b: Format, out_dtype: object = None, out: Format | None = None) -> Format:
+    require_operand(a, "a")
+    require_operand(b, "b")
+    usual = promote(a, b) if a.is_float or b.is_float else i32
+    chosen = out or usual if out_dtype is None else element(out_dtype)
+    if out not in (None, chosen):
+        raise TileryError(f"out has type {out.dtype}, but out_dtype is {chosen.dtype}")
+    allowed = FLOATS if usual.is_float else (i32, *FLOATS)
+    if chosen not in allowed:
+        raise TileryError(f"a product of {a} and {b} cannot be stored as {chosen}; use one of {_listed(allowed)}")
+    if out_dtype is None and not chosen.holds(usual):
+        raise TileryError(
+            f"out has type {chosen.dtype}, which would round the {usual.dtype} result; "
+            f"pass out_dtype={chosen.dtype!r} to allow that"
+        )
+    return chosen
+
+
+def check_epilogue(bias: Format | None, activation: Activation | None, result: Format) -> None:
+    allowed = (*OPERANDS, i32) if result.is_float else (i32, i8, u8)
+    if bias and bias not in allowed:
+        hint = "" if result.is_float else ", or ask for a float out_dtype"
+        raise TileryError(f"bias has type {bias.dtype}; for a {result.dtype} result use one of {_listed(allowed)}{hint}")
+    if activation and activation.name != "relu" and not result.is_float:
+        raise TileryError("only relu applies to an int32 result; for other activations ask for a float out_dtype")
+
+
+def activation_from(given: Any) -> Activation | None:
+    if given is None or isinstance(given, Activation):
+        return given
+    if not callable(given):
+        if not isinstance(given, str) or given not in ACTIVATIONS:
+            raise unknown("activation", given, ACTIVATIONS)
+        return ACTIVATIONS[given]
+
+    # A function is known by what it computes now, since whatever it closes over may change between calls.
+    def probe(x: tl.Tile) -> None:
+        view = tl.View(x, f64, (1, 2), (16, 8))
+        result = given(tl.load(view, tl.Layout.vectors((1, 2), 2)))
+        if not isinstance(result, tl.Tile):
+            raise TileryError(f"an activation must return a tile, not {type(result).__name__}")
+        tl.store(view, result.to(f64))
+
+    try:
+        return Activation(format_function(tl.trace(probe, TARGETS["haswell"], {"x": tl.pointer}, "activation")), given)
+    except (TypeError, AttributeError) as error:
+        raise TileryError(f"an activation function receives a tile, and must use tile operations: {error}") from error
+
+
+def precision_from(given: Any) -> str:
+    if not isinstance(given, str) or given not in PRECISIONS:
+        raise unknown("precision", given, PRECISIONS)
+    return given
+
+
+def schedule_from(given: Any) -> Schedule | None:
+    if given is None or isinstance(given, Schedule):
+        return given
+    names = [field.name for field in fields(Schedule)]
+    if not isinstance(given, Mapping):
+        raise TileryError(f"schedule must be a tilery.Schedule, or a dict with any of {', '.join(names)}")
+    for name in given:
+        if name not in names:
+            raise unknown("schedule field", name, names)
+    return Schedule(**given)

@@ -1,0 +1,137 @@
+"""`tilery.pack`: a right operand laid out once, for reuse."""
+
+from __future__ import annotations
+
+import struct
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilery.api.options import require_operand
+from tilery.catalog import Target
+from tilery.errors import TileryError
+from tilery.formats import Format, element, f32, f64
+from tilery.kernels.cpu import packing
+from tilery.kernels.cpu.batches import batch_table
+from tilery.kernels.problem import Matrix, Panels
+from tilery.kernels.selection import sum_format
+from tilery.lang import ceil_div, round_up
+from tilery.runtime import arrays, threads
+from tilery.runtime.arrays import Array
+from tilery.runtime.host import host_target
+from tilery.runtime.jit import compiled
+from tilery.runtime.memory import address_of, allocate
+
+_BYTES_PER_THREAD = 1 << 18
+
+
+class PackedForm(NamedTuple):
+    """Where a packed operand's elements are. It serves as the operand's signature."""
+
+    format: Format
+    shape: tuple[int, ...]
+    panels: Panels
+    block_k: int
+
+    @staticmethod
+    def on(target: Target, format: Format, shape: tuple[int, ...]) -> PackedForm:
+        k, n = shape[-2:]
+        if n <= packing.few_columns(target, sum_format(format, format)):
+            return PackedForm(format, shape, packing.COLUMNS, max(k, 1))
+        return PackedForm(format, shape, packing.packed_panels(format, target), packing.block_depth(k, format, target))
+
+    @property
+    def padded(self) -> tuple[int, int]:
+        return round_up(self.shape[-2], self.panels.depth_unit), round_up(self.shape[-1], self.panels.width)
+
+    def array(self) -> Array:
+        """The shape, and the strides of the batches."""
+        strides = arrays.contiguous(self.format, self.shape[:-2] + self.padded).strides
+        if self.panels == packing.COLUMNS:
+            strides = (*strides[:-2], self.format.bytes, self.padded[0] * self.format.bytes)
+        return Array(self.format, self.shape, strides)
+
+    def matrix(self, plain: Matrix) -> Matrix:
+        if self.panels == packing.COLUMNS:  # only a transpose, which any kernel reads
+            return plain
+        return plain._replace(row=self.padded[1] * self.format.bytes, panels=self.panels, block_k=self.block_k)
+
+
+class Packed:
+    """A copy of a (..., K, N) operand, in the order that this CPU's kernels read it. Nothing is rounded."""
+
+    def __init__(self, form: PackedForm, memory: NDArray[np.uint8]) -> None:
+        self._form, self._memory = form, memory
+        self._operand = form, address_of(memory), memory
+
+    def __tilery_operand__(self) -> tuple[arrays.Signature, int, object]:
+        return self._operand
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._form.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return arrays.numpy_dtype(self._form.format)
+
+    @property
+    def nbytes(self) -> int:
+        return self._memory.nbytes
+
+    def unpack(self) -> NDArray[Any]:
+        """The array that was packed, bit for bit."""
+        format, (*batch, k, n), (width, group, _), block_k = self._form
+        (rows, columns), count = self._form.padded, prod(batch)
+        stored = self._memory[: count * rows * columns * format.bytes].view(self.dtype).reshape(count, rows, columns)
+        result = np.empty((count, k, n), self.dtype)
+        for top in range(0, k, block_k):
+            depth = round_up(min(block_k, k - top), self._form.panels.depth_unit)
+            block = stored[:, top : top + depth].reshape(count, columns // width, depth // group, width, group)
+            plain = block.transpose(0, 2, 4, 1, 3).reshape(count, depth, columns)
+            result[:, top : top + block_k] = plain[:, : min(block_k, k - top), :n]
+        return result.reshape(self.shape)
+
+    def dequantize(self) -> NDArray[Any]:
+        """The values that matmul multiplies, as float32 (float64 stays as it is)."""
+        return self.unpack().astype((f64 if self._form.format is f64 else f32).dtype, copy=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Stored as the plain array's bits, so that it opens on any CPU and in any later release.
+        return _restore, (self.unpack().view(f"u{self._form.format.bytes}"), self._form.format.name)
+
+    def __repr__(self) -> str:
+        return f"<tilery.Packed {self._form.format} {self.shape}>"
+
+
+def _restore(bits: NDArray[Any], format: str) -> Packed:
+    return pack(bits.view(arrays.numpy_dtype(element(format))))
+
+
+def pack(b: Any) -> Packed:
+    """Lay out a (..., K, N) right operand for `matmul` to reuse. Later changes to `b` do not reach the copy."""
+    if isinstance(b, Packed):
+        return b
+    signature, address, _owner = arrays.inspect(b.detach() if arrays.is_tensor(b) else b, "b")
+    array, target = arrays.describe(signature, "b"), host_target()
+    require_operand(array.format, "b")
+    if len(array.shape) < 2:
+        raise TileryError(f"pack needs a K x N matrix or a batch of them, not shape {array.shape}")
+    (*batch, k, n), (*steps, row, column) = array.shape, array.strides
+    form = PackedForm.on(target, array.format, array.shape)
+    size = prod(batch) * prod(form.padded) * array.format.bytes
+    overhang = packing.overhang(form.panels, form.block_k, array.format)
+    try:
+        memory = allocate(size + overhang)
+    except MemoryError:
+        raise TileryError(f"packing shape {array.shape} needs {size} bytes, which cannot be allocated") from None
+    if programs := prod(batch) * ceil_div(k, form.block_k) * ceil_div(n, packing.TASK_COLUMNS):
+        source = Matrix(array.format, row, column).storage(k, n)
+        kernel = compiled("pack", packing.trace, source, form.panels, target)
+        table = np.array(batch_table(batch, (steps, form.array().strides[:-2])), np.int64)
+        count = min(threads.get_num_threads(), programs, ceil_div(size, _BYTES_PER_THREAD))
+        arguments = struct.pack("3Q5q", address, address_of(memory), address_of(table), k, n, row, column, form.block_k)
+        threads.launcher(kernel, programs, count, size)(arguments)
+    return Packed(form, memory)

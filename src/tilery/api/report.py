@@ -1,0 +1,79 @@
+"""What a compiled kernel is made of, read from its assembly, and why."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from tilery.catalog import Instruction, Target
+
+_VECTOR_REGISTER = {"x86": r"%[xyz]mm(\d+)", "arm": r"\b[vq](\d+)\b"}
+_SPILL = re.compile(r"\b(Spill|Reload)\b")
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    instruction: str
+    shape: tuple[int, int, int]  # the instruction's M, N and K
+    schedule: dict[str, int | str]
+    registers: int | None  # None where a later tool allocates them
+    spills: int | None  # in the main loop
+    shared_memory: int  # bytes; a thread's scratch memory on a CPU
+    main_loop: dict[str, int]  # how often each mnemonic appears
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        rows = {
+            "target": self.target,
+            "instruction": f"{self.instruction} ({'x'.join(map(str, self.shape))})",
+            "schedule": ", ".join(f"{name} {value}" for name, value in self.schedule.items()),
+            "registers": "allocated by ptxas" if self.registers is None else self.registers,
+            "spills": "decided by ptxas" if self.spills is None else f"{self.spills} in the main loop",
+            "shared memory": f"{self.shared_memory} bytes",
+            "main loop": ", ".join(f"{count} {name}" for name, count in self.main_loop.items()),
+        }
+        return "\n".join([*(f"{name:<14}{value}" for name, value in rows.items()), *(f"- {note}" for note in self.notes)])
+
+
+def main_loop(assembly: str, mnemonic: str) -> list[str]:
+    """The lines of the innermost loop with the most of `mnemonic`, or all lines if no loop has it."""
+    lines = [line.strip() for line in assembly.splitlines()]
+    labels: dict[str, int] = {}
+    loops = []
+    for at, line in enumerate(lines):
+        if label := re.match(r"([.$\w]+):", line):
+            labels[label[1]] = at
+        elif (jump := re.search(r"\s([.$]L\w+);?$", line)) and jump[1] in labels:
+            loops.append((labels[jump[1]], at + 1))
+    loops = [(start, stop) for start, stop in loops if any(line.startswith(mnemonic) for line in lines[start:stop])]
+    innermost = [loop for loop in loops if not any(loop[0] <= other[0] and other[1] < loop[1] for other in loops)]
+    bodies = [lines[start:stop] for start, stop in innermost] or [lines]
+    body = max(bodies, key=lambda body: sum(line.startswith(mnemonic) for line in body))
+    return [line for line in body if re.match(r"(@!?%\w+\s+)?[a-z][\w.]*(\s|$)", line)]
+
+
+def measure(
+    assembly: str,
+    target: Target,
+    instruction: Instruction,
+    schedule: dict[str, int | str],
+    shared_memory: int,
+    notes: list[str],
+) -> Report:
+    loop = main_loop(assembly, instruction.name)
+    registers, spills = None, None
+    if target.is_cpu:
+        registers = len(set(re.findall(_VECTOR_REGISTER[target.architecture], "\n".join(loop))))
+    elif found := re.search(r"\.vgpr_count:\s+(\d+)", assembly):
+        registers = int(found[1])
+    if registers is not None:
+        spills = sum(bool(_SPILL.search(line)) for line in loop)
+    mix = Counter(line.split()[line.startswith("@")] for line in loop)
+    if instruction.arithmetic:
+        notes = [*notes, f"{instruction.name} {instruction.arithmetic}."]
+    shape = instruction.m, instruction.n, instruction.k
+    return Report(
+        target.name, instruction.name, shape, schedule, registers, spills, shared_memory, dict(mix.most_common()), tuple(notes)
+    )

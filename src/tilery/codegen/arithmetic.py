@@ -1,0 +1,132 @@
+"""LLVM for the operations that compute on registers."""
+
+import re
+
+from tilery.catalog import Instruction
+from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, scalar_type, vector_type
+from tilery.ir import Op, Type
+
+_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
+
+
+def basic(out: Writer, op: Op) -> Operand:
+    format = op.results[0].type.format
+    opcode = f"f{op.name}" if format.is_float else op.name
+    if op.name == "shr":
+        opcode = "ashr" if format.kind == "signed" else "lshr"
+    return out.binary(opcode, out[op.operands[0]], out[op.operands[1]])
+
+
+def divide(out: Writer, op: Op) -> Operand:
+    type, divisor = op.results[0].type, op.operands[1].literal
+    left, right = out[op.operands[0]], out[op.operands[1]]
+    if type.format.is_float:
+        return out.binary("fdiv", left, right)
+    if type.format.kind == "unsigned":
+        return out.binary("udiv" if op.name == "div" else "urem", left, right)
+    if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
+        if op.name == "div":
+            return out.binary("ashr", left, literal(type, divisor.bit_length() - 1))
+        return out.binary("and", left, literal(type, divisor - 1))
+    # LLVM rounds toward zero, which is one too high when the remainder's sign is not the divisor's.
+    zero, rest = literal(type, 0), out.binary("srem", left, right)
+    differs = out.compare("icmp slt", out.binary("xor", rest, right), zero, type.width)
+    high = out.binary("and", differs, out.compare("icmp ne", rest, zero, type.width))
+    if op.name == "mod":
+        return out.binary("add", rest, out.select(high, right, zero))
+    return out.binary("add", out.binary("sdiv", left, right), out.cast("sext", high, left.type))
+
+
+def _test(out: Writer, op: Op, predicate: str) -> Operand:
+    format, width = op.operands[0].type
+    if format.is_float:
+        test = "fcmp une" if predicate == "ne" else f"fcmp o{predicate}"
+    else:
+        test = f"icmp {'' if predicate in ('eq', 'ne') else format.kind[0]}{predicate}"
+    return out.compare(test, out[op.operands[0]], out[op.operands[1]], width)
+
+
+def compare(out: Writer, op: Op) -> Operand:
+    return _test(out, op, op.detail)
+
+
+def extreme(out: Writer, op: Op) -> Operand:
+    return out.select(_test(out, op, "lt" if op.name == "min" else "gt"), out[op.operands[0]], out[op.operands[1]])
+
+
+def select(out: Writer, op: Op) -> Operand:
+    return out.select(*(out[each] for each in op.operands))
+
+
+def negate(out: Writer, op: Op) -> Operand:
+    value = out[op.operands[0]]
+    return out.let(value.type, f"fneg {value}")
+
+
+def intrinsic(out: Writer, op: Op) -> Operand:
+    type = op.results[0].type
+    name = "fabs" if op.name == "abs" else op.name
+    return out.call(llvm_type(type), f"llvm.{name}.{mangled(type)}", *(out[each] for each in op.operands))
+
+
+def bitcast(out: Writer, op: Op) -> Operand:
+    return out.cast("bitcast", out[op.operands[0]], llvm_type(op.results[0].type))
+
+
+def shuffle(out: Writer, op: Op) -> Operand:
+    type, indices = op.results[0].type, op.detail
+    widths = [each.type.width for each in op.operands]
+    # Narrow elements that move in aligned groups are moved as one wider element, which LLVM lowers far better.
+    group = 1
+    while 8 <= type.format.bits * group < 32 and _moves_in_groups(indices, widths, 2 * group):
+        group *= 2
+    scalar = scalar_type(type.format) if group == 1 else f"i{type.format.bits * group}"
+    sources = [
+        (out.cast("bitcast", out[each], vector_type(scalar, width // group)), width // group)
+        for each, width in zip(op.operands, widths, strict=True)
+    ]
+    picked = out.shuffle(scalar, sources, [index // group for index in indices[::group]])
+    return out.cast("bitcast", picked, llvm_type(type))
+
+
+def _moves_in_groups(indices: tuple[int, ...], widths: list[int], group: int) -> bool:
+    if any(count % group for count in (len(indices), *widths)):
+        return False
+    return all(index == indices[at - at % group] // group * group + at % group for at, index in enumerate(indices))
+
+
+def mma(out: Writer, op: Op) -> Operand:
+    instruction: Instruction = op.detail
+    call, total = instruction.intrinsic, op.results[0].type
+    fragments = dict(zip("abc", op.operands, strict=True))
+    arguments: list[Operand] = []
+    for name, piece in call.arguments:
+        fragment = fragments.get(name)
+        arguments += _cut(out, out[fragment], fragment.type, piece) if fragment else [Operand(piece, name)]
+    count = total.format.bits * total.width // _bits(call.result)
+    if count == 1:
+        result = out.cast("bitcast", out.call(call.result, call.name, *arguments), llvm_type(total))
+    else:
+        parts = out.call("{" + ", ".join([call.result] * count) + "}", call.name, *arguments)
+        word = f"i{_bits(call.result)}"
+        joined = Operand(vector_type(word, count), "poison")
+        for index in range(count):
+            part = out.cast("bitcast", out.let(call.result, f"extractvalue {parts}, {index}"), word)
+            joined = out.let(joined.type, f"insertelement {joined}, {part}, i32 {index}")
+        result = out.cast("bitcast", joined, llvm_type(total))
+    takes_sum = any(name == "c" for name, _ in call.arguments)
+    return result if takes_sum else out.binary("add", out[fragments["c"]], result)
+
+
+def _bits(type: str) -> int:
+    *width, scalar = re.findall(r"\w+", type.replace(" x ", " "))
+    return (_BITS.get(scalar) or int(scalar[1:])) * int(width[0] if width else 1)
+
+
+def _cut(out: Writer, value: Operand, type: Type, piece: str) -> list[Operand]:
+    count = type.format.bits * type.width // _bits(piece)
+    if count == 1:
+        return [out.cast("bitcast", value, piece)]
+    word = f"i{_bits(piece)}"
+    words = out.cast("bitcast", value, vector_type(word, count))
+    return [out.cast("bitcast", out.shuffle(word, [(words, count)], [index]), piece) for index in range(count)]

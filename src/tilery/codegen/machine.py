@@ -1,0 +1,80 @@
+"""LLVM itself: text in, machine code out, and loading that code into this process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite
+
+from tilery.catalog import Target
+from tilery.codegen.platforms import PLATFORMS, processor_and_features
+
+LLVM_VERSION = f"llvmlite {llvmlite.__version__}"  # each release pins one LLVM
+
+# A fork must not catch another thread inside LLVM, whose locks the child could then never take.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+@cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def _new_machine(target: Target) -> Any:
+    processor, features = processor_and_features(target)
+    backend = _llvm().Target.from_triple(PLATFORMS[target.architecture].triple)
+    machine = backend.create_target_machine(processor, features, opt=2, reloc="pic", codemodel="default")
+    machine.set_asm_verbosity(True)  # the comments mark spills
+    return machine
+
+
+_machine = cache(_new_machine)
+
+
+def _parse(text: str, target: Target, context: Any) -> Any:
+    module = _llvm().parse_assembly(text, context)
+    module.data_layout = str(_machine(target).target_data)
+    module.verify()
+    return module
+
+
+def to_object(text: str, target: Target) -> bytes:
+    """A relocatable ELF object. The builder has done the middle end's work, so no passes run."""
+    with _lock, _llvm().create_context() as context, _parse(text, target, context) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
+def to_assembly(text: str, target: Target) -> str:
+    with _lock, _llvm().create_context() as context, _parse(text, target, context) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+def load(code: bytes, name: str, target: Target) -> int:
+    """Map an object for this CPU, and give the address of its function `name`."""
+    with _lock:
+        llvm = _llvm()
+        empty = llvm.parse_assembly(f'target triple = "{PLATFORMS[target.architecture].triple}"')
+        # One engine for each object, whose memory manager reserves all its sections together:
+        # apart, they can land further from each other than a relocation reaches.
+        engine = llvm.create_mcjit_compiler(empty, _new_machine(target), use_lmm=True)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        address = int(engine.get_function_address(name))
+        engine.detach()  # never unmapped: a thread may still be in this code while the interpreter exits
+        return address
+
+
+def host_processor() -> tuple[str, set[str]]:
+    """LLVM's name for this CPU, and the features that both it and the operating system support."""
+    with _lock:
+        llvm = _llvm()
+        features = llvm.get_host_cpu_features() if llvm.get_process_triple().startswith("x86") else {}
+        return llvm.get_host_cpu_name(), {name for name, present in features.items() if present}

@@ -1,0 +1,137 @@
+"""LLVM for the operations that touch memory or call out."""
+
+from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, scalar_type
+from tilery.formats import i8, i16, i32, i64
+from tilery.ir import Op, Type
+
+# For CPUs that cannot mask narrow elements, where LLVM would branch once for each. It keeps every register,
+# so that a caller's accumulators stay in place.
+_COPY_BYTES = """define internal preserve_allcc void @copy_bytes(ptr %to, ptr %from, i64 %n) noinline #0 {
+entry:
+  %long = icmp sge i64 %n, 8
+  br i1 %long, label %words, label %short
+words:
+  %w = phi i64 [0, %entry], [%w.next, %words]
+  %last = sub i64 %n, 8
+  %at = call i64 @llvm.smin.i64(i64 %w, i64 %last)
+  %word.from = getelementptr i8, ptr %from, i64 %at
+  %word.to = getelementptr i8, ptr %to, i64 %at
+  %word = load i64, ptr %word.from, align 1
+  store i64 %word, ptr %word.to, align 1
+  %w.next = add i64 %w, 8
+  %more.words = icmp slt i64 %w.next, %n
+  br i1 %more.words, label %words, label %done
+short:
+  %any = icmp sgt i64 %n, 0
+  br i1 %any, label %bytes, label %done
+bytes:
+  %b = phi i64 [0, %short], [%b.next, %bytes]
+  %byte.from = getelementptr i8, ptr %from, i64 %b
+  %byte.to = getelementptr i8, ptr %to, i64 %b
+  %byte = load i8, ptr %byte.from
+  store i8 %byte, ptr %byte.to
+  %b.next = add i64 %b, 1
+  %more.bytes = icmp slt i64 %b.next, %n
+  br i1 %more.bytes, label %bytes, label %done
+done:
+  ret void
+}"""
+
+
+def offset(out: Writer, op: Op) -> Operand:
+    return out.let("ptr", f"getelementptr i8, {out[op.operands[0]]}, {out[op.operands[1]]}")
+
+
+def load(out: Writer, op: Op) -> Operand:
+    type: Type = op.detail
+    address, *count = (out[each] for each in op.operands)
+    plain = llvm_type(type)
+    if count and _has_masks(out, type):
+        vector = f"<{type.width} x {scalar_type(type.format)}>"
+        arguments = _aligned(out, address, type), _mask(out, count[0], type), Operand(vector, "zeroinitializer")
+        return out.cast("bitcast", out.call(vector, f"llvm.masked.load.{mangled(type, True)}.p0", *arguments), plain)
+    if count:
+        source, address = address, _buffer(out, type)
+        out.do(f"store {plain} zeroinitializer, {address}")
+        _copy(out, address, source, count[0], type)
+    return out.let(plain, f"load {plain}, {address}, align {_alignment(out, type)}")
+
+
+def store(out: Writer, op: Op) -> None:
+    type = op.operands[0].type
+    value, address, *count = (out[each] for each in op.operands)
+    if not count:
+        out.do(f"store {value}, {address}, align {_alignment(out, type)}")
+    elif _has_masks(out, type):
+        value = out.cast("bitcast", value, f"<{type.width} x {scalar_type(type.format)}>")
+        arguments = value, _aligned(out, address, type), _mask(out, count[0], type)
+        out.call("void", f"llvm.masked.store.{mangled(type, True)}.p0", *arguments)
+    else:
+        buffer = _buffer(out, type)
+        out.do(f"store {value}, {buffer}")
+        _copy(out, address, buffer, count[0], type)
+
+
+def _alignment(out: Writer, type: Type) -> int:
+    return 1 if out.target.is_cpu else type.format.bytes
+
+
+def _aligned(out: Writer, address: Operand, type: Type) -> Operand:
+    return Operand("ptr", f"align {_alignment(out, type)} {address.name}")
+
+
+def _has_masks(out: Writer, type: Type) -> bool:
+    target = out.target
+    if type.width <= 2 or not target.is_cpu or "avx512bw" in target.features:
+        return True
+    return type.format.bits >= 32 and (target.architecture == "x86" or type.width <= 4)
+
+
+def _clamped(out: Writer, count: Operand, type: Type) -> Operand:
+    least = out.call("i64", "llvm.smin.i64", count, literal(Type(i64), type.width))
+    return out.call("i64", "llvm.smax.i64", least, literal(Type(i64), 0))
+
+
+def _mask(out: Writer, count: Operand, type: Type) -> Operand:
+    if type.width == 1:
+        return out.cast("bitcast", out.compare("icmp sgt", count, literal(Type(i64), 0), 1), "<1 x i1>")
+    index = Type({8: i8 if type.width < 128 else i16, 16: i16}.get(type.format.bits, i32), type.width)
+    scalar = scalar_type(index.format)
+    limit = out.shuffle(scalar, [(out.cast("trunc", _clamped(out, count, type), scalar), 1)], [0] * type.width)
+    return out.compare("icmp slt", literal(index, tuple(range(type.width))), limit, type.width)
+
+
+def _buffer(out: Writer, type: Type) -> Operand:
+    name = f"%buffer.{mangled(type)}"
+    line = f"  {name} = alloca {llvm_type(type)}"
+    if line not in out.entry:
+        out.entry.append(line)
+    return Operand("ptr", name)
+
+
+def _copy(out: Writer, to: Operand, source: Operand, count: Operand, type: Type) -> None:
+    out.module["copy_bytes"] = _COPY_BYTES
+    size = out.binary("mul", _clamped(out, count, type), literal(Type(i64), type.format.bytes))
+    out.do(f"call preserve_allcc void @copy_bytes({to}, {source}, {size})")
+
+
+def prefetch(out: Writer, op: Op) -> None:
+    read, locality, data = (literal(Type(i32), each) for each in (0, 4 - op.detail, 1))
+    out.call("void", "llvm.prefetch.p0", out[op.operands[0]], read, locality, data)
+
+
+def atomic(out: Writer, op: Op) -> Operand:
+    action, format = op.detail
+    type = scalar_type(format)
+    operands = ", ".join(str(out[each]) for each in op.operands)
+    if action == "load":
+        return out.let(type, f"load atomic {type}, {operands} seq_cst, align {format.bytes}")
+    if action == "compare_swap":
+        pair = out.let(f"{{{type}, i1}}", f"cmpxchg {operands} seq_cst seq_cst")
+        return out.let(type, f"extractvalue {pair}, 0")
+    return out.let(type, f"atomicrmw {'xchg' if action == 'swap' else action} {operands} seq_cst")
+
+
+def call(out: Writer, op: Op) -> Operand:
+    function, *arguments = (out[each] for each in op.operands)
+    return out.let("i32", f"call i32 {function.name}({', '.join(map(str, arguments))})")

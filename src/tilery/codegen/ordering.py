@@ -1,0 +1,30 @@
+"""The order of a block's operations on a CPU, where registers are few and the core reorders by itself."""
+
+from tilery.ir import Op
+from tilery.ir.rules import PURE
+
+
+def just_in_time(ops: list[Op]) -> list[Op]:
+    """Delay loads and pure operations until an `mma` needs them, but never past anything that may write.
+
+    Tile code loads whole operands and then multiplies them, which would need more registers than there are.
+    """
+    ordered: list[Op] = []
+    waiting: dict[Op, None] = {}
+
+    def place(op: Op) -> None:
+        for operand in op.operands:
+            if operand.source in waiting:
+                del waiting[operand.source]
+                place(operand.source)
+        ordered.append(op)
+
+    for op in ops:
+        if op.name in PURE or op.name == "load":
+            waiting[op] = None
+        elif op.name in ("mma", "prefetch"):
+            place(op)
+        else:
+            ordered += [*waiting, op]
+            waiting.clear()
+    return [*ordered, *waiting]

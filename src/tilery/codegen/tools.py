@@ -1,0 +1,57 @@
+"""The last step to a GPU binary, which needs the vendor's linker or assembler."""
+
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from tilery.catalog import Target
+from tilery.codegen.machine import to_assembly, to_object
+from tilery.errors import TileryError
+
+
+def to_binary(text: str, target: Target) -> bytes:
+    """An ELF object for a CPU, a loadable code object for AMD, or a cubin for NVIDIA."""
+    if target.architecture == "amd":
+        return _run([*_linker(), "-shared"], to_object(text, target), "kernel.o")
+    if target.architecture == "nvidia":
+        return _run([_ptxas(), f"-arch={target.processor}"], to_assembly(text, target).encode(), "kernel.ptx")
+    return to_object(text, target)
+
+
+def _in_wheel(package: str, pattern: str) -> str | None:
+    spec = find_spec(package)
+    folders = (spec and spec.submodule_search_locations) or []
+    return next((str(path) for folder in folders for path in Path(folder).glob(pattern)), None)
+
+
+def _missing(what: str, extra: str) -> TileryError:
+    return TileryError(
+        f"{what} was not found. Put it on PATH, or in Tilery's folder run: {sys.executable} -m pip install '.[{extra}]'"
+    )
+
+
+def _linker() -> list[str]:
+    if found := shutil.which("ld.lld") or shutil.which("ld.lld", path="/opt/rocm/llvm/bin"):
+        return [found]
+    if found := _in_wheel("ziglang", "zig"):
+        return [found, "ld.lld"]
+    raise _missing("ld.lld, which links AMD code objects,", "amd")
+
+
+def _ptxas() -> str:
+    if found := _in_wheel("nvidia", "*/bin/ptxas") or shutil.which("ptxas"):
+        return found
+    raise _missing("ptxas, which makes cubins,", "nvidia")
+
+
+def _run(command: list[str], source: bytes, name: str) -> bytes:
+    import subprocess
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="tilery-") as folder:
+        Path(folder, name).write_bytes(source)
+        done = subprocess.run([*command, name, "-o", "out"], cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise TileryError(f"{Path(command[0]).name} failed: {done.stderr.strip()}")
+        return Path(folder, "out").read_bytes()

@@ -1,0 +1,19 @@
+"""The one exception that Tilery raises when it refuses something."""
+
+from collections.abc import Iterable
+
+
+class TileryError(Exception):
+    """A refusal. The message names the cause and what would work."""
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> TileryError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    from difflib import get_close_matches
+
+    names = list(known)
+    shown = repr(name)[:80]
+    nearest = get_close_matches(shown.strip("'").lower(), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    choices = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
+    return TileryError(f"unknown {what} {shown}.{hint} Choose from: {choices}")

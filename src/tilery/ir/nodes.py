@@ -1,0 +1,95 @@
+"""The IR's data structures. `rules` says which operations exist and what they mean."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tilery.catalog import Target
+from tilery.errors import TileryError
+from tilery.formats import Format, boolean, f32, f64
+
+
+class Type(NamedTuple):
+    format: Format
+    width: int = 1  # vector elements; 1 is a scalar
+
+    def __repr__(self) -> str:
+        return self.format.name if self.width == 1 else f"{self.format}x{self.width}"
+
+
+class Value:
+    """A parameter, an operation's result, or a constant."""
+
+    __slots__ = ("literal", "multiple", "source", "type")
+
+    def __init__(self, type: Type, source: Op | None = None) -> None:
+        self.type = type
+        self.source = source
+        self.literal: Any = None  # a constant's number, or a tuple where its elements differ
+        self.multiple = 1  # an integer is known to be a multiple of this; 0 means that it is zero
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    operands: tuple[Value, ...]
+    detail: Any = None  # what is fixed at compile time: a predicate, indices, an instruction
+    results: tuple[Value, ...] = ()
+    body: Block | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    params: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    yields: tuple[Value, ...] = ()
+
+    def walk(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield op
+            if op.body:
+                yield from op.body.walk()
+
+
+@dataclass(eq=False)
+class Function:
+    """A kernel runs once for each program of a grid. Any other function follows the C convention."""
+
+    name: str
+    target: Target
+    param_names: tuple[str, ...]
+    body: Block
+    is_kernel: bool = True
+    scratch_bytes: int = 0
+
+
+def constant(type: Type, literal: Any) -> Value:
+    """A constant with `literal` in every element, or with a tuple's elements."""
+    value = Value(type)
+    if isinstance(literal, tuple):
+        elements = tuple(_representable(type.format, each) for each in literal)
+        value.literal = elements if len(set(map(repr, elements))) > 1 else elements[0]
+    else:
+        value.literal = _representable(type.format, literal)
+        if type.format.is_integer:
+            value.multiple = abs(value.literal)
+    return value
+
+
+def _representable(format: Format, number: Any) -> float:
+    if format is f64:
+        return float(number)
+    if format is f32:
+        finite = abs(number) < 2.0**128 - 2.0**103
+        return float(struct.unpack("f", struct.pack("f", number))[0] if finite else number * float("inf"))
+    if format is boolean:
+        return int(bool(number))
+    if format.is_integer and isinstance(number, int):
+        low = -(1 << format.bits - 1) if format.kind == "signed" else 0
+        return (number - low) % (1 << format.bits) + low
+    if number == 0:
+        return 0
+    raise TileryError(f"{number!r} cannot be a constant of type {format}; make it in f32 and convert it")

@@ -1,0 +1,186 @@
+"""Every operation of the IR: its meaning, and its type rule.
+
+A rule takes the operands' types and the operation's detail, and returns the result's type
+(None for no result) or raises. Narrow floats are for storage, `convert` and `mma` only.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilery.catalog import Instruction
+from tilery.errors import TileryError
+from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer
+from tilery.ir.nodes import Type
+
+Types = Sequence[Type]
+Rule = Callable[[Types, Any], Type | None]
+
+POINTER, INDEX, FLAG = Type(pointer), Type(i64), Type(boolean)
+PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+ATOMICS = {"load": 0, "swap": 1, "add": 1, "compare_swap": 2}  # how many values each takes
+
+
+def need(holds: bool, what: str) -> None:
+    if not holds:
+        raise TileryError(f"needs {what}")
+
+
+def _is_real(format: Format) -> bool:
+    return format is f32 or format is f64
+
+
+def _is_integer(format: Format) -> bool:
+    return format.is_integer and format.bits >= 8
+
+
+def _is_number(format: Format) -> bool:
+    return _is_real(format) or _is_integer(format)
+
+
+def _is_bits(format: Format) -> bool:
+    return _is_integer(format) or format is boolean
+
+
+def _is_storable(format: Format) -> bool:
+    return format.bits % 8 == 0
+
+
+def _alike(count: int, accepts: Callable[[Format], bool], kinds: str) -> Rule:
+    what = f"{count} operands of one type: {kinds}"
+
+    def rule(types: Types, _: Any) -> Type:
+        need(len(types) == count and len(set(types)) == 1 and accepts(types[0].format), what)
+        return types[0]
+
+    return rule
+
+
+def _fixed(operands: Types, result: Type | None) -> Rule:
+    what = f"operands {list(operands)}"
+
+    def rule(types: Types, _: Any) -> Type | None:
+        need(list(types) == list(operands), what)
+        return result
+
+    return rule
+
+
+_numbers = _alike(2, _is_number, "f32, f64 or an integer")
+
+
+def _compare(types: Types, predicate: str) -> Type:
+    _numbers(types, None)
+    need(predicate in PREDICATES, "a known predicate")
+    return Type(boolean, types[0].width)
+
+
+def _select(types: Types, _: Any) -> Type:
+    need(len(types) == 3 and types[1] == types[2], "a condition and two values of one type")
+    need(types[0] in (FLAG, Type(boolean, types[1].width)), "a bool condition, scalar or as wide as the values")
+    return types[1]
+
+
+def _convert(types: Types, to: Format) -> Type:
+    def convertible(format: Format) -> bool:
+        return _is_number(format) or (format.is_float and format.bits == 16)
+
+    need(len(types) == 1 and (convertible(types[0].format) or types[0].format is boolean), "an integer or float")
+    need(convertible(to), "an integer or a float of 16 bits or more to convert to")
+    return Type(to, types[0].width)
+
+
+def _bitcast(types: Types, to: Format) -> Type:
+    need(len(types) == 1 and _is_storable(types[0].format) and _is_storable(to), "formats of whole bytes")
+    need(pointer not in (to, types[0].format), "numbers, not pointers")
+    width, rest = divmod(types[0].format.bits * types[0].width, to.bits)
+    need(not rest, "bits that fill a whole number of elements")
+    return Type(to, width)
+
+
+def _shuffle(types: Types, indices: tuple[int, ...]) -> Type:
+    need(len(types) in (1, 2) and types[0].format is types[-1].format, "one or two operands of one format")
+    need(bool(indices) and min(indices) >= 0, "indices from 0")
+    need(max(indices) < sum(type.width for type in types), "indices within the operands")
+    return Type(types[0].format, len(indices))
+
+
+def _load(types: Types, loaded: Type) -> Type:
+    need(list(types) in ([POINTER], [POINTER, INDEX]), "a pointer and an optional i64 count")
+    need(_is_storable(loaded.format), "a format of whole bytes")
+    return loaded
+
+
+def _store(types: Types, _: Any) -> None:
+    need(bool(types), "a value")
+    _load(types[1:], types[0])
+
+
+def _atomic(types: Types, detail: tuple[str, Format]) -> Type:
+    action, format = detail
+    need(action in ATOMICS and format in (i32, i64), f"i32 or i64, and one of {', '.join(ATOMICS)}")
+    need(list(types) == [POINTER, *[Type(format)] * ATOMICS[action]], "a pointer and values of its format")
+    return Type(format)
+
+
+def _call(types: Types, _: Any) -> Type:
+    need(list(types[:1]) == [POINTER], "a function pointer")
+    need(all(type in (POINTER, INDEX, Type(i32)) for type in types), "pointer, i32 or i64 arguments")
+    return Type(i32)
+
+
+def _mma(types: Types, instruction: Instruction) -> Type:
+    wanted = [Type(fragment.format, fragment.width) for fragment in (instruction.a, instruction.b, instruction.c)]
+    if list(types) != wanted:
+        raise TileryError(f"needs fragments {wanted} for {instruction.name}")
+    return wanted[2]
+
+
+# Operations without effects, which the builder shares between their uses.
+PURE: dict[str, Rule] = {
+    # Integers wrap. min and max give their second operand if either is NaN.
+    **dict.fromkeys(("add", "sub", "mul", "min", "max"), _numbers),
+    "div": _numbers,  # integers round toward minus infinity, as in Python; the divisor must not be zero
+    "mod": _alike(2, _is_integer, "an integer"),
+    "fma": _alike(3, _is_real, "f32 or f64"),
+    **dict.fromkeys(("abs", "neg", "sqrt"), _alike(1, _is_real, "f32 or f64")),
+    **dict.fromkeys(("and", "or", "xor"), _alike(2, _is_bits, "bool or an integer")),
+    **dict.fromkeys(("shl", "shr"), _alike(2, _is_integer, "an integer")),  # by less than the width
+    "compare": _compare,  # only ne is true of a NaN
+    "select": _select,
+    "convert": _convert,  # floats round once, to nearest even; float to integer cuts and saturates
+    "bitcast": _bitcast,
+    "shuffle": _shuffle,  # picks elements of the operands laid end to end
+    "offset": _fixed([POINTER, INDEX], POINTER),  # in bytes
+    "program": _fixed([], INDEX),
+    "lane": _fixed([], INDEX),
+    "scratch": _fixed([], POINTER),  # the start of the program's scratch memory
+}
+
+RULES: dict[str, Rule] = {
+    **PURE,
+    "mma": _mma,  # never shared: on a GPU the whole wave must reach it together
+    # Any alignment. With a count, only that many leading elements are touched; the rest load as zero.
+    "load": _load,
+    "store": _store,
+    "prefetch": _fixed([POINTER], None),  # into the cache level given; any address is safe
+    "atomic": _atomic,  # sequentially consistent; gives the old value
+    "call": _call,
+    "pause": _fixed([], None),  # a hint that this is a spin loop
+}
+
+CPU_ONLY = ("prefetch", "call", "pause")
+
+# Operations with a body. Their trailing operands are the values carried in, and their results those carried out.
+#   for     operands: start, stop, positive step.  Body: takes the index and the carried values, yields new ones.
+#   repeat  Body: takes the carried values, yields whether to go again, then new ones.
+#   when    operands: a condition.  Body: yields the values that replace the carried ones if it runs.
+CONTROL: dict[str, Types] = {"for": [INDEX] * 3, "repeat": [], "when": [FLAG]}
+
+
+def result_type(name: str, types: Types, detail: Any) -> Type | None:
+    if name not in RULES:
+        raise TileryError(f"the IR has no operation {name!r}")
+    try:
+        return RULES[name](types, detail)
+    except TileryError as error:
+        raise TileryError(f"{name} {error}, but got {list(types)}") from None

@@ -1,0 +1,75 @@
+"""Checks a whole function. LLVM ends the process on what it cannot compile, so nothing reaches it unverified."""
+
+from collections.abc import Iterable
+
+from tilery.catalog import instructions
+from tilery.errors import TileryError
+from tilery.ir.nodes import Block, Function, Op, Type, Value
+from tilery.ir.rules import CONTROL, CPU_ONLY, FLAG, INDEX, result_type
+
+
+def verify(function: Function) -> None:
+    target = function.target
+    if not (function.name.isascii() and function.name.isidentifier()):
+        raise TileryError(f"{function.name!r} cannot name a function; use letters, digits and underscores")
+    if function.scratch_bytes > target.scratch_bytes:
+        raise TileryError(
+            f"{function.name} needs {function.scratch_bytes} bytes of scratch memory, "
+            f"but {target.name} has {target.scratch_bytes}"
+        )
+    if not (function.is_kernel or target.is_cpu):
+        raise TileryError(f"{target.name} runs only kernels")
+    _verify_block(function, function.body, set())
+
+
+def _types(values: Iterable[Value]) -> list[Type]:
+    return [value.type for value in values]
+
+
+def _verify_block(function: Function, block: Block, outer: set[Value]) -> None:
+    visible = outer | set(block.params)
+    for op in block.ops:
+        _verify_uses(op.name, op.operands, visible)
+        if op.body is None:
+            _verify_plain(function, op)
+        else:
+            _verify_control(op, op.body)
+            _verify_block(function, op.body, visible)
+        visible.update(op.results)
+    _verify_uses("yield", block.yields, visible)
+
+
+def _verify_uses(user: str, values: Iterable[Value], visible: set[Value]) -> None:
+    for value in values:
+        if value.literal is None and value not in visible:
+            raise TileryError(f"{user} uses a {value.type} value outside the loop, branch or kernel that made it")
+
+
+def _verify_plain(function: Function, op: Op) -> None:
+    target = function.target
+    result = result_type(op.name, _types(op.operands), op.detail)
+    if _types(op.results) != ([result] if result else []):
+        raise TileryError(f"{op.name} gives {result}, not {_types(op.results)}")
+    if op.name in CPU_ONLY and not target.is_cpu:
+        raise TileryError(f"{op.name} exists only on CPUs, not on {target.name}")
+    if op.name in ("program", "lane", "scratch") and not function.is_kernel:
+        raise TileryError(f"{op.name} exists only in kernels")
+    if op.name == "mma" and not op.detail.runs_on(target):
+        names = ", ".join(dict.fromkeys(each.name for each in instructions(target))) or "none"
+        raise TileryError(f"{target.name} does not have {op.detail!r}; the catalog lists for it: {names}")
+
+
+def _verify_control(op: Op, body: Block) -> None:
+    if op.name not in CONTROL:
+        raise TileryError(f"{op.name} cannot have a body")
+    carried = _types(op.results)
+    params = {"for": [INDEX, *carried], "repeat": carried, "when": []}[op.name]
+    for part, values, wanted in (
+        ("operands", op.operands, [*CONTROL[op.name], *carried]),
+        ("parameters", body.params, params),
+        ("yields", body.yields, [FLAG, *carried] if op.name == "repeat" else carried),
+    ):
+        if _types(values) != wanted:
+            raise TileryError(f"the {part} of a {op.name} must be {wanted}, not {_types(values)}")
+    if op.name == "for" and op.operands[2].literal is not None and op.operands[2].literal <= 0:
+        raise TileryError(f"a loop's step must be positive, not {op.operands[2].literal}")

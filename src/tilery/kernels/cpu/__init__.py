@@ -1,0 +1,1 @@
+"""The CPU matmul: one loop nest, whose tiles and blocks are data."""

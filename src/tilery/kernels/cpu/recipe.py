@@ -1,0 +1,89 @@
+"""What a CPU kernel is compiled for, and what it is told at each call."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from tilery import lang as tl
+from tilery.catalog import Target
+from tilery.formats import Format
+from tilery.kernels.epilogue import Activation
+from tilery.kernels.problem import Panels, Storage
+from tilery.kernels.selection import Engine
+
+# How B reaches the instruction:
+#   packed    read from its panels, and widened in registers if need be
+#   staged    copied block by block into panels of the instruction's format, for many rows to share
+#   in place  read along its rows where it lies, for a few rows of A
+#   dot       read along its columns where it lies, with vectors that run along K
+Path = Literal["packed", "staged", "in place", "dot"]
+
+# The three parts of a thread's scratch memory, in bytes.
+A_CAPACITY = 2560 * 1024
+B_CAPACITY = 1152 * 1024
+SUMS_CAPACITY = 4400 * 1024
+MOST_ROWS = 2048  # of one task
+
+
+class Recipe(NamedTuple):
+    """Everything that is fixed at compile time. No size is, so one kernel serves them all."""
+
+    target: Target
+    engine: Engine
+    path: Path
+    a: Storage
+    b: Storage
+    out: Storage
+    bias: Storage | None
+    activation: Activation | None
+    heights: tuple[int, ...]  # rows of a register tile, ascending
+    width: int  # its columns
+    depth: int  # how much of K one round of its loop takes
+    panels: Panels  # of B as the tile reads it, on the packed and staged paths
+
+    @property
+    def reads_panels(self) -> bool:
+        return self.path in ("packed", "staged")
+
+    @property
+    def column_unit(self) -> int:
+        """Tasks and blocks start at multiples of this."""
+        return max(self.width, self.b.panels.width if self.b.panels else 1)
+
+    @property
+    def sum_format(self) -> Format:
+        return self.engine.instruction.c.format
+
+    @property
+    def can_read_a_in_place(self) -> bool:
+        instruction = self.engine.instruction
+        return self.a == Storage(instruction.a.format, "rows") and instruction.m == 1
+
+    def staged_a_stride(self, block_k: tl.Index) -> tl.Index:
+        """Bytes between staged rows: an odd number of cache lines, so that rows fall in different sets."""
+        return tl.round_up(tl.round_up(block_k, 64) * self.engine.instruction.a.format.bytes, 128) + 64
+
+    def sums_stride(self, columns: tl.Index) -> tl.Index:
+        return tl.round_up(columns * self.sum_format.bytes, 128) + 64
+
+
+class Geometry(NamedTuple):
+    """Sizes, strides in bytes, and blocks: a kernel's parameters, or constants where its shape is fixed."""
+
+    m: tl.Index
+    n: tl.Index
+    k: tl.Index
+    a_row: tl.Index
+    a_column: tl.Index
+    b_row: tl.Index
+    b_column: tl.Index
+    out_row: tl.Index
+    out_column: tl.Index
+    bias_row: tl.Index
+    bias_column: tl.Index
+    row_tasks: tl.Index  # the rows are shared evenly among this many
+    column_tasks: tl.Index
+    task_n: tl.Index
+    block_k: tl.Index
+    block_n: tl.Index
+    stage_a: tl.Index  # 1 to copy A even where it could be read in place

@@ -1,0 +1,60 @@
+"""The innermost loop: a tile of sums that stays in registers along one block of K."""
+
+from collections.abc import Callable
+
+from tilery import lang as tl
+from tilery.kernels.cpu.recipe import Recipe
+from tilery.kernels.selection import choose_engine
+
+Prefetch = Callable[[tl.View], None]
+
+
+def multiply(
+    recipe: Recipe,
+    a: tl.View,
+    b: tl.View,
+    depth: tl.Index,
+    shape: tuple[int, int],
+    prefetch: Prefetch | None = None,
+    masked: bool = False,
+) -> tl.Tile:
+    """The top-left `shape` of a @ b. A, and B if in panels, must be padded with zeros to whole rounds."""
+    engine, instruction = recipe.engine, recipe.engine.instruction
+    rows, columns = shape
+    total = tl.Variable(tl.accumulator(instruction, rows, columns))
+
+    def add_products(at: tl.Tile, step: int, masked: bool) -> None:
+        layout = instruction.a.layout.tiled((rows, step))
+        if recipe.target.architecture == "arm" and instruction.m == 1:
+            # Arm multiplies by an element of a register, so one load of A serves several steps of K.
+            layout = tl.Layout.vectors((rows, step), instruction.a.width)
+        right = tl.load(b[at:], instruction.b.layout.tiled((step, columns)), masked)
+        right = right if recipe.path == "staged" else engine.right(right)
+        total.value = tl.mma(tl.load(a[:, at:], layout), right, total.value, instruction)
+
+    whole = 0 if masked else depth if recipe.reads_panels else depth // recipe.depth * recipe.depth
+    for at in tl.range(0, whole, recipe.depth):
+        if prefetch:
+            prefetch(b[at:])
+        add_products(at, recipe.depth, masked=False)
+    if masked or (not recipe.reads_panels and recipe.depth > 1):
+        for at in tl.range(whole, depth, instruction.k):
+            add_products(at, instruction.k, masked=True)
+
+    layout = tl.Layout.vectors(shape, instruction.c.width)
+    return tl.sum(total.value, 2, layout) if instruction.along_k else total.value.relayout(layout)
+
+
+def undo_shift(recipe: Recipe, a: tl.View, corrections: tl.View) -> None:
+    """For each row of A, what to add to its sums because B's bytes were shifted."""
+    engine = choose_engine(recipe.target, a.format, recipe.engine.instruction.b.format, along_k=True)
+    instruction, one = engine.instruction, tl.Layout.vectors((1, 1), 1)
+    ones = tl.full(instruction.b.layout, 1, instruction.b.format)
+    whole = a.shape[1] // instruction.k * instruction.k
+    for row in tl.range(a.shape[0]):
+        total = tl.Variable(tl.accumulator(instruction, 1, 1))
+        for start, stop, masked in ((0, whole, False), (whole, a.shape[1], True)):
+            for at in tl.range(start, stop, instruction.k):
+                part = tl.load(a[row:, at:], instruction.a.layout, masked)
+                total.value = tl.mma(part, ones, total.value, instruction)
+        tl.store(corrections[row:], tl.sum(total.value, 2, one) * -recipe.engine.b_shift)

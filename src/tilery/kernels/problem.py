@@ -1,0 +1,91 @@
+"""A matrix product, as the kernels' planners see it."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from tilery import lang as tl
+from tilery.formats import Format
+from tilery.kernels.epilogue import Activation
+
+# rows: each row is contiguous.  columns: each column is.  panels: packed by `tilery.pack`.
+Order = Literal["rows", "columns", "strided", "panels"]
+
+
+class Panels(NamedTuple):
+    """A right operand laid out in the order that the kernel reads it.
+
+    K is cut into blocks, each block into panels of `width` columns, and each panel into groups
+    of `group` rows that are interleaved column by column, as dot-product instructions want them.
+    """
+
+    width: int
+    group: int
+    depth_unit: int  # each block's depth is padded with zeros to a multiple of this
+
+    def view(self, pointer: tl.Tile, format: Format, depth: tl.Index, columns: tl.Index) -> tl.View:
+        """One block of K."""
+        size, padded = format.bytes, tl.round_up(depth, self.depth_unit)
+        blocking = tl.Blocking(self.group, size), tl.Blocking(self.width, self.group * size)
+        return tl.View(pointer, format, (padded, columns), (self.width * size, padded * size), blocking)
+
+
+class Storage(NamedTuple):
+    """What a kernel is compiled for, of one operand."""
+
+    format: Format
+    order: Order
+    panels: Panels | None = None
+
+    def view(self, pointer: tl.Tile, shape: tuple[tl.Index, tl.Index], row: tl.Index, column: tl.Index) -> tl.View:
+        size = self.format.bytes
+        strides = (size if self.order == "columns" else row, size if self.order == "rows" else column)
+        return tl.View(pointer, self.format, shape, strides)
+
+
+class Matrix(NamedTuple):
+    """One operand, with strides in bytes. If packed, `row` is the bytes that each step of K takes in all panels."""
+
+    format: Format
+    row: int
+    column: int
+    batch: tuple[int, ...] = ()
+    panels: Panels | None = None
+    block_k: int = 0
+
+    @property
+    def T(self) -> Matrix:
+        return self._replace(row=self.column, column=self.row)
+
+    def storage(self, rows: int, columns: int, prefer: Order = "rows") -> Storage:
+        if self.panels:
+            return Storage(self.format, "panels", self.panels)
+        size = self.format.bytes
+        # An axis of length 1 is contiguous whatever its stride, but makes no long vectors.
+        orders: tuple[tuple[Order, bool], ...] = (
+            ("rows", self.column == size and columns > 1),
+            ("columns", self.row == size and rows > 1),
+            (prefer, (columns if prefer == "rows" else rows) == 1),
+        )
+        return Storage(self.format, next((order for order, holds in orders if holds), "strided"))
+
+
+class Problem(NamedTuple):
+    """out = activation(a @ b + bias), for each index of `batch`."""
+
+    m: int
+    n: int
+    k: int
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    bias: Matrix | None = None
+    activation: Activation | None = None
+    precision: str = "exact"
+    batch: tuple[int, ...] = ()
+
+    @property
+    def T(self) -> Problem:
+        """The same product, computed as its transpose."""
+        bias = self.bias and self.bias.T
+        return self._replace(m=self.n, n=self.m, a=self.b.T, b=self.a.T, out=self.out.T, bias=bias)

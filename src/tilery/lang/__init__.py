@@ -1,0 +1,25 @@
+"""The tile language: Python that, as it runs, emits the IR of a kernel.
+
+A tile is a format, a layout and IR values. Python's own loops and branches unroll at trace
+time; `range`, `while_` and `when` become the kernel's. Sizes may be ints or scalar tiles,
+and whatever is known at trace time is folded away.
+"""
+
+from tilery.formats import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, pointer, u8, u16, u32, u64
+from tilery.lang.control import Variable, range, when, while_
+from tilery.lang.maths import exp, normal_cdf, sigmoid
+from tilery.lang.matrix import accumulator, mma, sum
+from tilery.lang.memory import load, prefetch, store
+from tilery.lang.system import atomic, call, pause, peek, poke
+from tilery.lang.tile import Index, Tile, ceil_div, fma, full, maximum, minimum, round_up, scalar, sqrt, where
+from tilery.lang.tracing import lane_id, program_id, scratch, target, trace
+from tilery.lang.view import Blocking, View
+from tilery.layout import Layout
+
+__all__ = [
+    "Blocking", "Index", "Layout", "Tile", "Variable", "View", "accumulator", "atomic", "bf16", "boolean", "call",
+    "ceil_div", "exp", "f16", "f32", "f64", "fma", "full", "i8", "i16", "i32", "i64", "lane_id", "load", "maximum",
+    "minimum", "mma", "normal_cdf", "pause", "peek", "pointer", "poke", "prefetch", "program_id", "range", "round_up",
+    "scalar", "scratch", "sigmoid", "sqrt", "store", "sum", "target", "trace", "u8", "u16", "u32", "u64", "when",
+    "where", "while_",
+]  # fmt: skip

@@ -1,0 +1,54 @@
+"""Matrix products of tiles, and sums along an axis."""
+
+from itertools import product
+
+from tilery.catalog import Instruction
+from tilery.errors import TileryError
+from tilery.lang.context import builder
+from tilery.lang.shuffling import gather
+from tilery.lang.tile import Tile, full
+from tilery.layout import Layout
+
+
+def accumulator(instruction: Instruction, rows: int, columns: int) -> Tile:
+    """Zeros, laid out as `instruction` accumulates."""
+    fragment = instruction.c
+    return full(fragment.layout.tiled((rows, columns, *fragment.layout.shape[2:])), 0, fragment.format)
+
+
+def mma(a: Tile, b: Tile, total: Tile, instruction: Instruction) -> Tile:
+    """total + a @ b, by as many of `instruction` as it takes, in ascending K."""
+    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0] or total.shape[:2] != (a.shape[0], b.shape[1]):
+        raise TileryError(f"cannot add a {a.shape} by {b.shape} product to a {total.shape} tile")
+    given, a = a, a.relayout(instruction.a.layout.tiled(a.shape))
+    b = b.relayout(instruction.b.layout.tiled(b.shape))
+    total = total.relayout(instruction.c.layout.tiled(total.shape))
+    rows, columns, depth = a.shape[0] // instruction.m, b.shape[1] // instruction.n, a.shape[1] // instruction.k
+    # One operand's registers stay live while the other's pass by: the fewer, or those that A is being picked from.
+    hold_a = rows < columns or a is not given
+    order = sorted(product(range(rows), range(columns)), key=lambda at: at[::-1] if hold_a else at)
+    sums = list(total.values)
+    for k, (i, j) in product(range(depth), order):
+        operands = a.values[i * depth + k], b.values[k * columns + j], sums[i * columns + j]
+        sums[i * columns + j] = builder().value("mma", *operands, detail=instruction)
+    return Tile(total.layout, sums)
+
+
+def sum(tile: Tile, axis: int, layout: Layout) -> Tile:
+    """The sums along `axis`, in `layout`, which lacks that axis. They are added pairwise."""
+    if tile.layout.along("lane") or layout.along("lane"):
+        raise TileryError("sum does not cross lanes")
+    if layout.shape != tile.shape[:axis] + tile.shape[axis + 1 :]:
+        raise TileryError(f"summing a {tile.shape} tile along axis {axis} does not give {layout.shape}")
+    places, registers = tile.places(), layout.points()
+    values = gather(
+        [
+            [places[*point[:axis], at, *point[axis:]] for point in points]
+            for at in range(tile.shape[axis])
+            for points in registers
+        ]
+    )
+    terms = [Tile(layout, values[at : at + len(registers)]) for at in range(0, len(values), len(registers))]
+    while len(terms) > 1:
+        terms = [*terms[2:], terms[0] + terms[1]]
+    return terms[0]

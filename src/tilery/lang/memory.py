@@ -1,0 +1,126 @@
+"""Loads and stores of tiles, in the widest pieces that the layout and the view allow."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilery.errors import TileryError
+from tilery.ir import Type, Value
+from tilery.lang.context import builder
+from tilery.lang.shuffling import Place, gather
+from tilery.lang.tile import Tile, scalar, where
+from tilery.lang.tracing import lane_id, target
+from tilery.lang.view import View
+from tilery.layout import Layout, Point
+
+
+class _Address(NamedTuple):
+    line: Point  # the coordinates that only the running kernel can turn into bytes, or must test against the shape
+    offset: int  # bytes beyond that
+
+
+def load(view: View, layout: Layout, masked: bool = False) -> Tile:
+    """The tile at the start of `view`. If `masked`, elements past the view's shape are not read, and are zero."""
+    access = _Access(view, layout, masked)
+    places: dict[_Address, Place] = {}
+    for run in access.runs():
+        value = builder().value("load", *access.operands(run), detail=Type(view.format, len(run)))
+        places.update((address, (value, at)) for at, address in enumerate(run))
+    return Tile(layout, gather([[places[address] for address in register] for register in access.registers]))
+
+
+def store(view: View, tile: Tile, masked: bool = False) -> None:
+    """Write `tile` at the start of `view`. If `masked`, elements past the view's shape are left out."""
+    if tile.format is not view.format:
+        raise TileryError(f"cannot store {tile.format} in a view of {view.format}; convert it with .to()")
+    access = _Access(view, tile.layout, masked)
+    places, runs = tile.places(), access.runs()
+    values = gather([[places[access.points[address]] for address in run] for run in runs])
+    for run, value in zip(runs, values, strict=True):
+        builder().effect("store", value, *access.operands(run))
+
+
+def prefetch(address: Tile, level: int = 1) -> None:
+    """Ask for the line at `address` in cache level 1, 2 or 3. Any address is safe."""
+    if level not in (1, 2, 3):
+        raise TileryError(f"a cache level is 1, 2 or 3, not {level!r}")
+    builder().effect("prefetch", address.value, detail=level)
+
+
+class _Access:
+    """Where one lane's elements of a tile are in a view."""
+
+    def __init__(self, view: View, layout: Layout, masked: bool) -> None:
+        view.require_within_blocks(layout.shape)
+        blocked = any(blocking.size > 1 for blocking in view.blocking)
+        if blocked and (masked or layout.along("lane")):
+            raise TileryError("a blocked view takes neither masks nor layouts that span lanes")
+        self.view, self.masked = _at_lane(view, layout), masked
+        unit = view.format.bytes
+        contiguous = [axis for axis, stride in enumerate(view.strides) if isinstance(stride, int) and stride == unit]
+        self.run_axis = contiguous[-1] if contiguous else len(view.shape) - 1
+        parts = [[self._part(axis, at) for at in range(extent)] for axis, extent in enumerate(layout.shape)]
+        addresses: dict[Point, _Address] = {}
+        for point in dict.fromkeys(point for register in layout.points() for point in register):
+            lines, offsets = zip(*map(list.__getitem__, parts, point), strict=True)
+            addresses[point] = _Address(lines, sum(offsets))
+        self.registers = [[addresses[point] for point in register] for register in layout.points()]
+        self.points = {address: point for point, address in addresses.items()}
+
+    def _part(self, axis: int, at: int) -> tuple[int, int]:
+        """One coordinate's share of an address."""
+        stride, blocking = self.view.strides[axis], self.view.blocking[axis]
+        on_run = axis == self.run_axis and isinstance(stride, int) and stride == self.view.format.bytes
+        inside = at % blocking.size
+        if isinstance(stride, int) and (on_run or not self.masked):
+            return 0, (at - inside) * stride + inside * blocking.stride
+        return at - inside, inside * blocking.stride
+
+    def runs(self) -> list[list[_Address]]:
+        """Neighbouring addresses that one instruction moves: a register's if it can be, else a vector's worth."""
+        registers = [sorted(register) for register in dict.fromkeys(map(frozenset, self.registers))]
+        if all(len(self._split(register, len(register))) == 1 for register in registers):
+            return registers
+        return self._split(sorted(self.points), target().vector_bytes // self.view.format.bytes)
+
+    def _split(self, addresses: list[_Address], most: int) -> list[list[_Address]]:
+        runs: list[list[_Address]] = []
+        expected = None
+        for address in addresses:
+            if address != expected or len(runs[-1]) == most:
+                runs.append([])
+            runs[-1].append(address)
+            expected = _Address(address.line, address.offset + self.view.format.bytes)
+        return runs
+
+    def operands(self, run: list[_Address]) -> tuple[Value, ...]:
+        """The pointer to a run and, if masked, how many of its elements are inside the view."""
+        pointer = self.view.pointer
+        for axis, at in enumerate(run[0].line):
+            if at:
+                pointer += self.view.strides[axis] * at
+        pointer += run[0].offset
+        if not self.masked:
+            return (pointer.value,)
+        first = self.points[run[0]]
+        count = scalar(self.view.shape[self.run_axis] - first[self.run_axis])
+        for axis, extent in enumerate(self.view.shape):
+            if axis != self.run_axis:
+                count = where(extent > first[axis], count, 0)
+        known = count.value.literal
+        return (pointer.value,) if known is not None and known >= len(run) else (pointer.value, count.value)
+
+
+def _at_lane(view: View, layout: Layout) -> View:
+    """The view from this lane's first element."""
+    dims = layout.along("lane")
+    if not dims:
+        return view
+    if layout.size("lane") != target().wave:
+        raise TileryError(f"this layout spans {layout.size('lane')} lanes, but {target().name} has {target().wave}")
+    lane = lane_id()
+    starts: list[Tile | int] = [0] * len(layout.shape)
+    for dim in dims:
+        starts[dim.axis] += lane % dim.size * dim.stride
+        lane //= dim.size
+    return view[tuple(slice(start, None) for start in starts)]

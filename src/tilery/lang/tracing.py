@@ -1,0 +1,43 @@
+"""Turning a Python function into a kernel, and what a kernel can ask about where it runs."""
+
+from collections.abc import Callable
+
+from tilery.catalog import Target
+from tilery.formats import Format
+from tilery.ir import Builder, Function
+from tilery.lang.context import ACTIVE, builder
+from tilery.lang.tile import Tile, round_up, wrap
+
+
+def trace(
+    body: Callable[..., object], target: Target, params: dict[str, Format], name: str, is_kernel: bool = True
+) -> Function:
+    """Run `body` with a scalar tile for each of `params`, passed by name, and give the IR that it emitted."""
+    active = Builder(name, target, params, is_kernel)
+    token = ACTIVE.set(active)
+    try:
+        body(**dict(zip(params, map(wrap, active.function.body.params), strict=True)))
+    finally:
+        ACTIVE.reset(token)
+    return active.finish()
+
+
+def target() -> Target:
+    return builder().function.target
+
+
+def program_id() -> Tile:
+    """Which program of the grid this is. A program is one wave on a GPU, and one task on a CPU."""
+    return wrap(builder().value("program"))
+
+
+def lane_id() -> Tile:
+    return wrap(builder().value("lane"))
+
+
+def scratch(size: int) -> Tile:
+    """A pointer to `size` uninitialised bytes of this program's own, aligned to 128."""
+    function = builder().function
+    start = function.scratch_bytes
+    function.scratch_bytes += round_up(size, 128)
+    return wrap(builder().value("scratch")) + start

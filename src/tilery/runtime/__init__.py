@@ -1,0 +1,1 @@
+"""What runs compiled kernels: the host's description, the cache, threads, and users' arrays."""

@@ -1,0 +1,140 @@
+"""Users' arrays, read where they lie: NumPy's, PyTorch's, and any other through DLPack."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilery.errors import TileryError
+from tilery.formats import BY_DTYPE, Format
+from tilery.runtime import dlpack
+from tilery.runtime.memory import address_of
+
+# (dtype, shape, strides) in the array library's own terms: quick to get, and all that a call's plan depends on.
+Signature = tuple[Any, ...]
+
+
+class Array(NamedTuple):
+    """A signature in Tilery's terms. Strides count bytes."""
+
+    format: Format
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_torch: bool = False
+
+    def span(self) -> tuple[int, int]:
+        """The bytes that it covers, relative to its first element."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches) + self.format.bytes
+
+    def overlaps_itself(self) -> bool:
+        covered = self.format.bytes
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride < covered:
+                return 0 not in self.shape
+            covered += (size - 1) * stride
+        return False
+
+
+def contiguous(format: Format, shape: tuple[int, ...], is_torch: bool = False) -> Array:
+    strides = [format.bytes]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return Array(format, shape, tuple(strides[: len(shape)]), is_torch)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def inspect(value: Any, name: str) -> tuple[Signature, int, object]:
+    """An operand's signature, its address, and an object that keeps that address valid."""
+    if type(value) is np.ndarray:
+        return (value.dtype, value.shape, value.strides), address_of(value), value
+    if is_tensor(value):
+        return _inspect_tensor(value, name)
+    if hasattr(value, "__tilery_operand__"):
+        return value.__tilery_operand__()  # type: ignore[no-any-return]
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TileryError(f"{name} is a masked array, and its mask would be ignored; pass {name}.filled(0)")
+    if isinstance(value, np.ndarray | np.generic | list | tuple | float | int):
+        try:
+            return inspect(np.asarray(value), name)
+        except ValueError as error:
+            raise TileryError(f"{name} is not an array: {error}") from None
+    if hasattr(value, "__dlpack__"):
+        return dlpack.inspect(value, name)
+    raise TileryError(f"{name} must be a NumPy array, a PyTorch tensor or a DLPack array, not {type(value).__name__}")
+
+
+def _inspect_tensor(tensor: Any, name: str) -> tuple[Signature, int, object]:
+    if not tensor.is_cpu:
+        raise TileryError(f"{name} is on {tensor.device}, and Tilery runs only on the CPU so far; pass {name}.cpu()")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise TileryError(f"{name} requires gradients, which Tilery does not compute; use torch.no_grad() or .detach()")
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    try:
+        signature, address = (tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
+        stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    except (RuntimeError, NotImplementedError) as error:
+        raise TileryError(f"{name} is not a plain dense tensor: {str(error).splitlines()[0]}") from None
+    # A storage can be freed or shrunk under its tensor, so how much of it is left is part of the signature.
+    return (*signature, stored if address else 0), address, tensor
+
+
+def describe(signature: Signature, name: str) -> Array:
+    dtype, shape, strides, *stored = signature
+    format = dtype if isinstance(dtype, Format) else BY_DTYPE.get(str(dtype).removeprefix("torch."))
+    if format is None:
+        if not getattr(dtype, "isnative", True):
+            raise TileryError(f"{name} is not in this machine's byte order; pass {name}.astype('{dtype.name}')")
+        raise TileryError(f"{name} has type {dtype}, which is no number format of Tilery's; convert it to float32")
+    if not stored:
+        return Array(format, shape, strides)
+    array = Array(format, tuple(shape), tuple(stride * format.bytes for stride in strides), is_torch=True)
+    if array.span()[1] > max(stored[0], 0):
+        raise TileryError(f"{name}'s storage is smaller than its shape needs; it has been freed or resized")
+    return array
+
+
+def numpy_dtype(format: Format) -> np.dtype[Any]:
+    if not hasattr(np, format.dtype):
+        import ml_dtypes  # noqa: F401 - registers the names; slow to import, so only when one is needed
+    return np.dtype(format.dtype)
+
+
+def allocator(array: Array) -> Callable[[], Any]:
+    """A function that makes an uninitialised contiguous array like this one."""
+    if not array.is_torch:
+        return partial(np.empty, array.shape, numpy_dtype(array.format))
+    torch = sys.modules["torch"]
+    return partial(torch.empty, array.shape, dtype=getattr(torch, array.format.dtype), device="cpu")
+
+
+def new_tensor_address(tensor: Any) -> int:
+    if type(tensor) is not sys.modules["torch"].Tensor:
+        raise TileryError("PyTorch is tracing with tensors that have no memory; call matmul outside of that mode")
+    return int(tensor.data_ptr())
+
+
+def require_writable(out: Any) -> None:
+    if isinstance(out, np.ndarray):
+        if not out.flags.writeable:
+            raise TileryError("out is read-only")
+    elif not is_tensor(out):
+        raise TileryError(f"out must be a NumPy array or a PyTorch tensor, not {type(out).__name__}")
+    elif out.is_neg():
+        raise TileryError("out is a negated view; pass a plain tensor")
+
+
+def note_written(tensor: Any) -> None:
+    """Let autograd notice that a tensor it may have saved was overwritten."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
