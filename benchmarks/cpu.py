@@ -108,7 +108,9 @@ def main():
         ratios = run_suite(suite, options.shapes or SUITES[suite].split(), kinds, options.threads)
         rows = {f"{kind} {threads}t": each for (kind, threads), each in ratios.items()}
         rows["all"] = [ratio for each in ratios.values() for ratio in each]
-        summary += [f"{suite:9}{name:8}{geometric_mean(each):6.2f}x{min(each):6.2f}x" for name, each in rows.items() if each]
+        summary += [
+            f"{suite:9}{name:8}{geometric_mean(each):6.2f}x{min(each):6.2f}x" for name, each in rows.items() if each
+        ]
     print("\nagainst the fastest peer: geometric mean, worst", *summary, sep="\n")
 
 

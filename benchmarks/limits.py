@@ -2,6 +2,7 @@
 
 import struct
 from functools import cache
+from pathlib import Path
 
 from timing import best_times
 
@@ -21,16 +22,13 @@ def _trace_arithmetic(target, instruction, source):
     rows, columns = 6 * instruction.m, target.registers // 8 * instruction.n
 
     def arithmetic(memory):
-        def view(fragment, *shape):
-            return tl.View(memory + at % 2 * 4096, fragment.format, shape, strides[fragment is instruction.a])
-
         total = tl.Variable(tl.accumulator(instruction, rows, columns))
         for at in tl.range(ROUNDS):
             # The operands alternate between two places in the L1 cache, or LLVM would hoist the products.
-            size = instruction.a.format.bytes
-            strides = {True: (instruction.k * size, size), False: (size, instruction.k * size)}
-            a = tl.load(view(instruction.a, rows, instruction.k), instruction.a.layout.tiled((rows, instruction.k)))
-            b = tl.load(view(instruction.b, instruction.k, columns), instruction.b.layout.tiled((instruction.k, columns)))
+            size, k = instruction.a.format.bytes, instruction.k
+            view = tl.View(memory + at % 2 * 4096, instruction.a.format, (columns, k), (k * size, size))
+            a = tl.load(view, instruction.a.layout.tiled((rows, k)))
+            b = tl.load(view.T, instruction.b.layout.tiled((k, columns))).bitcast(instruction.b.format)
             total.value = tl.mma(a, b, total.value, instruction)
         size = total.value.format.bytes
         tl.store(tl.View(memory + 8192, total.value.format, (rows, columns), (columns * size, size)), total.value)
@@ -52,8 +50,8 @@ def _trace_reading(target, source):
 
 
 def _seconds(name, trace, arguments, memory, threads):
-    with open(__file__) as file:  # noqa: PTH123 - this file's text keys the kernel cache
-        run = launcher(compiled(name, trace, host_target(), *arguments, file.read()), threads, threads, 0)
+    source = Path(__file__).read_text()  # keys the kernel cache
+    run = launcher(compiled(name, trace, host_target(), *arguments, source), threads, threads, 0)
     block = struct.pack("Q", address_of(memory))
     return best_times({name: lambda: run(block)}, rounds=5)[name]
 

@@ -35,7 +35,9 @@ def onnxruntime(kind, a, w, threads):
     if kind not in ("f32", "int8"):
         return None
     # Its fast integer path takes unsigned activations. Without VNNI that path saturates, which we let pass.
-    operator, left, result = ("MatMul", a, a.dtype) if kind == "f32" else ("MatMulInteger", a.view("u1"), np.dtype("i4"))
+    operator, left, result = (
+        ("MatMul", a, a.dtype) if kind == "f32" else ("MatMulInteger", a.view("u1"), np.dtype("i4"))
+    )
     ports = [
         [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)]
         for name, dtype, shape in (("a", left.dtype, a.shape), ("c", result, None))

@@ -13,7 +13,7 @@ from tilery.api.packed import PackedForm
 from tilery.api.report import Report, measure
 from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
-from tilery.formats import element, i32
+from tilery.formats import i32
 from tilery.ir import Function, format_function
 from tilery.kernels import portable
 from tilery.kernels.cpu import matmul
@@ -63,7 +63,9 @@ class CompiledMatmul:
     @cached_property
     def report(self) -> Report:
         function = self.function
-        return measure(self.asm, function.target, self.engine.instruction, self.schedule, function.scratch_bytes, self.notes)
+        return measure(
+            self.asm, function.target, self.engine.instruction, self.schedule, function.scratch_bytes, self.notes
+        )
 
 
 def compile_matmul(
@@ -72,7 +74,7 @@ def compile_matmul(
     n: int = 4096,
     k: int = 4096,
     *,
-    a: Any = "f32",
+    a: Any = None,
     b: Any = None,
     out: Any = None,
     b_layout: str = "kn",
@@ -84,11 +86,14 @@ def compile_matmul(
 ) -> CompiledMatmul:
     """Compile the product of a row-major M x K matrix and a K x N one, stored "kn", "nk" or "packed".
 
-    `b` defaults to `a`'s type and `out` to what `matmul` would give. A bias has N elements of the result's type.
+    The types default to each other or f32, and `out` to what `matmul` gives.
+    A bias has N elements of the result's type.
     """
     chip = resolve_target(target)
-    problem = _problem(chip, (m, n, k), (a, a if b is None else b, out), b_layout, bias)
-    problem = problem._replace(activation=options.activation_from(activation), precision=options.precision_from(precision))
+    problem = _problem(chip, (m, n, k), (a, b, out), b_layout, bias)
+    problem = problem._replace(
+        activation=options.activation_from(activation), precision=options.precision_from(precision)
+    )
     options.check_epilogue(problem.bias.format if problem.bias else None, problem.activation, problem.out.format)
     if instruction is not None:
         instruction = str(instruction).lower()
@@ -100,7 +105,9 @@ def compile_matmul(
     rows, columns = portable.tile_shape(engine)
     tiling: dict[str, int | str] = {"rows": rows, "columns": columns, "programs": portable.programs(problem, engine)}
     note = "This is the portable kernel: one wave for each tile, with no shared memory. It has not run on a GPU."
-    return CompiledMatmul(portable.trace(problem, engine, chip), engine, tiling, [*_why(problem, engine, instruction), note])
+    return CompiledMatmul(
+        portable.trace(problem, engine, chip), engine, tiling, [*_why(problem, engine, instruction), note]
+    )
 
 
 def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_layout: str, bias: bool) -> Problem:
@@ -112,7 +119,7 @@ def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_l
     layouts = ("kn", "nk", "packed") if target.is_cpu else ("kn", "nk")
     if not isinstance(b_layout, str) or b_layout not in layouts:
         raise unknown("b_layout", b_layout, layouts)
-    (m, n, k), a, b = map(int, sizes), element(types[0]), element(types[1])
+    (m, n, k), (a, b) = map(int, sizes), options.operand_formats(*types[:2])
     out = options.result_format(a, b, types[2])
     right = contiguous(b, (k, n))
     form = PackedForm.on(target, b, (k, n)) if b_layout == "packed" else None
@@ -127,8 +134,8 @@ def _for_cpu(problem: Problem, target: Target, instruction: str | None, schedule
     chosen = plan(problem, target, 1, schedule, instruction)
     recipe, geometry = chosen.recipe, chosen.geometry
     tiling: dict[str, int | str] = {"path": recipe.path, "rows": recipe.heights[-1], "columns": recipe.width}
-    tiling |= {"block_m": -(-chosen.problem.m // int(geometry.row_tasks)), "block_n": int(geometry.block_n)}
-    tiling |= {"block_k": int(geometry.block_k), "programs": chosen.programs}
+    tiling |= {"block_m": -(-chosen.problem.m // geometry.row_tasks), "block_n": geometry.block_n}
+    tiling |= {"block_k": geometry.block_k, "programs": chosen.programs}
     notes = [*_why(chosen.problem, recipe.engine, instruction), _PATHS[recipe.path]]
     if chosen.transposed:
         notes.insert(0, "With so few columns the transpose is computed, so A and B below have changed places.")
@@ -141,9 +148,13 @@ def _why(problem: Problem, engine: Engine, named: str | None) -> list[str]:
     notes = [f"{instruction.name} {reason}. It sums in {instruction.c.format}."]
     for name, given, used in (("A", problem.a, instruction.a), ("B", problem.b, instruction.b)):
         if name == "B" and engine.b_shift:
-            notes.append(f"B is shifted by {engine.b_shift} to {used.format}, and each row's sums are corrected: exact.")
+            notes.append(
+                f"B is shifted by {engine.b_shift} to {used.format}, and each row's sums are corrected: exact."
+            )
         elif not used.format.holds(given.format):
-            notes.append(f"{name} is rounded from {given.format} to {used.format}, as precision={problem.precision!r} permits.")
+            notes.append(
+                f"{name} is rounded from {given.format} to {used.format}, as precision={problem.precision!r} permits."
+            )
         elif used.format is not given.format:
             notes.append(f"{name} is widened from {given.format} to {used.format}: exact.")
     return notes

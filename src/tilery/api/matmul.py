@@ -39,7 +39,9 @@ def matmul(
     permit rounding the inputs, and `out` may overlap them. Every refusal is a `TileryError`.
     """
     if emulate is not None:
-        raise TileryError(f"there is no emulator yet; compile_matmul({named_target(emulate).name!r}, ...) shows the code")
+        raise TileryError(
+            f"there is no emulator yet; compile_matmul({named_target(emulate).name!r}, ...) shows the code"
+        )
     # The owners keep converted operands alive until the kernel has run.
     a_signature, a_address, _a_owner = inspect(a, "a")
     b_signature, b_address, _b_owner = inspect(b, "b")

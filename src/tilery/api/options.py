@@ -28,6 +28,12 @@ def require_operand(format: Format, name: str) -> None:
         raise TileryError(f"{name} has type {format.dtype or format}; convert it to one of {_listed(OPERANDS)}")
 
 
+def operand_formats(a: object, b: object) -> tuple[Format, Format]:
+    """The types that were named. One that is left out follows the other, and both default to f32."""
+    given = [element(each) for each in (a, b) if each is not None] or [f32]
+    return given[0], given[-1]
+
+
 def result_format(a: Format, b: Format, out_dtype: object = None, out: Format | None = None) -> Format:
     require_operand(a, "a")
     require_operand(b, "b")
@@ -50,7 +56,9 @@ def check_epilogue(bias: Format | None, activation: Activation | None, result: F
     allowed = (*OPERANDS, i32) if result.is_float else (i32, i8, u8)
     if bias and bias not in allowed:
         hint = "" if result.is_float else ", or ask for a float out_dtype"
-        raise TileryError(f"bias has type {bias.dtype}; for a {result.dtype} result use one of {_listed(allowed)}{hint}")
+        raise TileryError(
+            f"bias has type {bias.dtype}; for a {result.dtype} result use one of {_listed(allowed)}{hint}"
+        )
     if activation and activation.name != "relu" and not result.is_float:
         raise TileryError("only relu applies to an int32 result; for other activations ask for a float out_dtype")
 

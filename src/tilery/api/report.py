@@ -34,7 +34,9 @@ class Report:
             "shared memory": f"{self.shared_memory} bytes",
             "main loop": ", ".join(f"{count} {name}" for name, count in self.main_loop.items()),
         }
-        return "\n".join([*(f"{name:<14}{value}" for name, value in rows.items()), *(f"- {note}" for note in self.notes)])
+        return "\n".join(
+            [*(f"{name:<14}{value}" for name, value in rows.items()), *(f"- {note}" for note in self.notes)]
+        )
 
 
 def main_loop(assembly: str, mnemonic: str) -> list[str]:
@@ -75,5 +77,13 @@ def measure(
         notes = [*notes, f"{instruction.name} {instruction.arithmetic}."]
     shape = instruction.m, instruction.n, instruction.k
     return Report(
-        target.name, instruction.name, shape, schedule, registers, spills, shared_memory, dict(mix.most_common()), tuple(notes)
+        target.name,
+        instruction.name,
+        shape,
+        schedule,
+        registers,
+        spills,
+        shared_memory,
+        dict(mix.most_common()),
+        tuple(notes),
     )

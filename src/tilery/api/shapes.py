@@ -56,7 +56,11 @@ def _fold_batches(problem: Problem) -> Problem:
         tall = [each for each in (problem.a, problem.out, problem.bias) if each]
         if size > 1 and (problem.b.batch[-1] or (m > 1 and any(each.batch[-1] != m * each.row for each in tall))):
             break
-        a, out, *bias = (each._replace(row=each.row if m > 1 else each.batch[-1], batch=each.batch[:-1]) for each in tall)
+        a, out, *bias = (
+            each._replace(row=each.row if m > 1 else each.batch[-1], batch=each.batch[:-1]) for each in tall
+        )
         b = problem.b._replace(batch=problem.b.batch[:-1])
-        problem = problem._replace(m=m * size, a=a, b=b, out=out, bias=bias[0] if bias else None, batch=problem.batch[:-1])
+        problem = problem._replace(
+            m=m * size, a=a, b=b, out=out, bias=bias[0] if bias else None, batch=problem.batch[:-1]
+        )
     return problem

@@ -42,9 +42,7 @@ AVX512_BF16 = (*AVX512_VNNI, "avx512bf16")
 AMX = (*AVX512_BF16, "amx-tile", "amx-int8", "amx-bf16")
 
 
-def cpu(
-    name: str, processor: str, features: tuple[str, ...], l2_bytes: int, aliases: tuple[str, ...] = ()
-) -> Target:
+def cpu(name: str, processor: str, features: tuple[str, ...], l2_bytes: int, aliases: tuple[str, ...] = ()) -> Target:
     """A CPU, whose vector registers follow from its features."""
     if "neon" in features:
         return Target(name, "arm", processor, features, 16, 32, l2_bytes=l2_bytes, aliases=aliases)

@@ -18,7 +18,12 @@ def accumulator(instruction: Instruction, rows: int, columns: int) -> Tile:
 
 def mma(a: Tile, b: Tile, total: Tile, instruction: Instruction) -> Tile:
     """total + a @ b, by as many of `instruction` as it takes, in ascending K."""
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0] or total.shape[:2] != (a.shape[0], b.shape[1]):
+    if (
+        len(a.shape) != 2
+        or len(b.shape) != 2
+        or a.shape[1] != b.shape[0]
+        or total.shape[:2] != (a.shape[0], b.shape[1])
+    ):
         raise TileryError(f"cannot add a {a.shape} by {b.shape} product to a {total.shape} tile")
     given, a = a, a.relayout(instruction.a.layout.tiled(a.shape))
     b = b.relayout(instruction.b.layout.tiled(b.shape))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, overload
+from typing import Any, NoReturn, TypeVar
 
 from tilery.errors import TileryError
 from tilery.formats import Format, boolean, f32, i64, pointer
@@ -144,6 +144,7 @@ class Tile:
 
 Operand = Tile | float
 Index = Tile | int
+Size = TypeVar("Size", int, Tile, Index)
 
 
 def wrap(value: Value) -> Tile:
@@ -169,7 +170,9 @@ def _aligned(operands: Iterable[Operand], layout: Layout | None = None) -> list[
     """The operands in the layout of the largest. Python numbers take the format of the tiles."""
     operands = list(operands)
     tiles = [each for each in operands if isinstance(each, Tile)] or [scalar(operands[0])]
-    layout = max((*(tile.layout for tile in tiles), layout or SCALAR), key=lambda each: (sum(each.shape), len(each.shape)))
+    layout = max(
+        (*(tile.layout for tile in tiles), layout or SCALAR), key=lambda each: (sum(each.shape), len(each.shape))
+    )
     format = tiles[0].format
     return [each.relayout(layout) if isinstance(each, Tile) else full(layout, each, format) for each in operands]
 
@@ -193,7 +196,9 @@ def where(condition: Tile | bool, yes: Operand, no: Operand) -> Tile:
     condition = scalar(condition)
     yes, no = _aligned((yes, no), condition.layout)
     flags = condition.relayout(yes.layout).values if condition.shape else condition.values * len(yes.values)
-    return Tile(yes.layout, [builder().value("select", *each) for each in zip(flags, yes.values, no.values, strict=True)])
+    return Tile(
+        yes.layout, [builder().value("select", *each) for each in zip(flags, yes.values, no.values, strict=True)]
+    )
 
 
 def minimum(a: Operand, b: Operand) -> Tile:
@@ -206,17 +211,9 @@ def maximum(a: Operand, b: Operand) -> Tile:
     return _elementwise("max", (a, b))
 
 
-@overload
-def ceil_div(size: int, step: int) -> int: ...
-@overload
-def ceil_div(size: Index, step: Index) -> Index: ...
-def ceil_div(size: Index, step: Index) -> Index:
+def ceil_div(size: Size, step: Size | int) -> Size:
     return (size + (step - 1)) // step
 
 
-@overload
-def round_up(size: int, step: int) -> int: ...
-@overload
-def round_up(size: Index, step: Index) -> Index: ...
-def round_up(size: Index, step: Index) -> Index:
+def round_up(size: Size, step: Size | int) -> Size:
     return ceil_div(size, step) * step

@@ -98,7 +98,9 @@ def usable_cpus(root: Path = Path("/")) -> int:
         group = Path(path.lstrip("/"))
         for each in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / each
-            quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+            quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+                folder / "cpu.cfs_period_us"
+            )
             if len(quota) == 2 and quota[0].isdigit():
                 limits.append(int(quota[0]) // int(quota[1]))
     return max(1, min(limits))

@@ -87,7 +87,7 @@ def _work(pool: tl.Tile, index: tl.Tile) -> None:
         seat = _seat(pool, (index + turn) % threads)
         stop, first = tl.peek(seat + Seat.STOP), tl.Variable(0)
 
-        def claim(seat: tl.Tile = seat, stop: tl.Tile = stop, first: tl.Variable = first) -> tl.Tile:
+        def claim() -> tl.Tile:
             first.value = tl.atomic("add", seat + Seat.NEXT, chunk)
             return first.value < stop
 
@@ -127,7 +127,7 @@ def _run_with_workers(pool: tl.Tile, threads: tl.Tile) -> None:
     for index in tl.range(1, threads):
         seat = _seat(pool, index)
         # Take the job back from a worker that has not started, and wait for one that has.
-        for _ in tl.while_(lambda seat=seat: _state(seat, "compare_swap", POSTED, IDLE) == RUNNING):  # type: ignore[misc]
+        for _ in tl.while_(lambda: _state(seat, "compare_swap", POSTED, IDLE) == RUNNING):
             _spin(pool, seat, RUNNING)
 
 
@@ -141,7 +141,7 @@ def _serve(seat: tl.Tile) -> None:
 
     for _ in tl.while_(lambda: True):
         deadline = now() + SPIN_NANOSECONDS
-        for _ in tl.while_(lambda deadline=deadline: (now() < deadline) & (_state(seat, "load") == IDLE)):  # type: ignore[misc]
+        for _ in tl.while_(lambda: (now() < deadline) & (_state(seat, "load") == IDLE)):
             _spin(pool, seat, IDLE)
         _state(seat, "compare_swap", IDLE, ASLEEP)
         for _ in tl.while_(lambda: _state(seat, "load") == ASLEEP):

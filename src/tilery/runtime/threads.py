@@ -124,7 +124,11 @@ class _Pool:
 
     def add_worker(self) -> None:
         seat = Pool.SEATS + self.seats * Seat.SIZE
-        for field, value in ((Seat.POOL, self.address), (Seat.INDEX, self.seats), (Seat.SCRATCH, _forever(CPU_SCRATCH))):
+        for field, value in (
+            (Seat.POOL, self.address),
+            (Seat.INDEX, self.seats),
+            (Seat.SCRATCH, _forever(CPU_SCRATCH)),
+        ):
             self._set(seat + field, value)
         serve, argument = ctypes.c_void_p(_native("serve")), ctypes.c_void_p(self.address + seat)
         # The worker inherits this mask, and so leaves every signal to Python's threads.

@@ -36,7 +36,7 @@ def trace(recipe: Recipe) -> Function:
     return tl.trace(matmul, recipe.target, params, "matmul")
 
 
-def trace_fixed(recipe: Recipe, geometry: Geometry, transposed: bool) -> Function:
+def trace_fixed(recipe: Recipe, geometry: Geometry[int], transposed: bool) -> Function:
     """The kernel for one shape. It takes pointers to a, b, out and any bias."""
 
     def matmul(a: tl.Tile, b: tl.Tile, out: tl.Tile, bias: tl.Tile | None = None) -> None:
@@ -65,7 +65,7 @@ class _Strip:
 
 
 class _Task:
-    def __init__(self, recipe: Recipe, geometry: Geometry, index: tl.Tile, *pointers: tl.Tile) -> None:
+    def __init__(self, recipe: Recipe, geometry: Geometry[tl.Tile], index: tl.Tile, *pointers: tl.Tile) -> None:
         self.recipe, self.geometry = recipe, geometry
         a, b, out, bias = pointers
         m, n, k = geometry[:3]
@@ -79,7 +79,9 @@ class _Task:
         self.a = recipe.a.view(a, (m, k), geometry.a_row, geometry.a_column)[rows]
         self.b = recipe.b.view(b, (k, n), geometry.b_row, geometry.b_column)
         self.out = recipe.out.view(out, (m, n), geometry.out_row, geometry.out_column)[rows, columns]
-        self.bias = recipe.bias and recipe.bias.view(bias, (m, n), geometry.bias_row, geometry.bias_column)[rows, columns]
+        self.bias = (
+            recipe.bias and recipe.bias.view(bias, (m, n), geometry.bias_row, geometry.bias_column)[rows, columns]
+        )
         self.staged_a, self.staged_b = tl.scratch(A_CAPACITY), tl.scratch(B_CAPACITY)
         self.sums = tl.scratch(SUMS_CAPACITY)
         self.corrections = tl.View(tl.scratch(4 * MOST_ROWS), tl.i32, (MOST_ROWS, 1), (4, 0))
@@ -101,7 +103,10 @@ class _Task:
         stride = recipe.staged_a_stride(self.geometry.block_k)
         staged = tl.View(self.staged_a, format, source.shape, (stride, instruction.m * format.bytes))
         if instruction.m > 1:
-            blocking = tl.Blocking(instruction.m, instruction.k * format.bytes), tl.Blocking(instruction.k, format.bytes)
+            blocking = (
+                tl.Blocking(instruction.m, instruction.k * format.bytes),
+                tl.Blocking(instruction.k, format.bytes),
+            )
             staged = replace(staged, blocking=blocking)
         unit = recipe.depth if recipe.reads_panels else instruction.k
         copy = tl.scalar(not recipe.can_read_a_in_place) | (self.geometry.stage_a != 0) | (depth % unit != 0)
@@ -131,7 +136,9 @@ class _Task:
         rows, together = self.out.shape[0], recipe.engine.instruction.m
         last, only = k + depth >= geometry.k, geometry.k <= geometry.block_k
         plain = recipe.out == Storage(recipe.sum_format, "rows") and not (recipe.bias or recipe.activation)
-        sums = tl.View(self.sums, recipe.sum_format, self.out.shape, (recipe.sums_stride(self.task_n), recipe.sum_format.bytes))
+        sums = tl.View(
+            self.sums, recipe.sum_format, self.out.shape, (recipe.sums_stride(self.task_n), recipe.sum_format.bytes)
+        )
         prefetch = self._prefetch(k, n)
 
         position = tl.Variable(0)
@@ -142,7 +149,18 @@ class _Task:
             # With one block of K no sums are kept, so every strip reuses the same few cache lines.
             here = sums[tl.where(only, 0, row) :, tl.where(only, 0, n) :]
             may_store = last & (row + height <= rows) & plain
-            strip = _Strip(a[row:], b, depth, here, self.corrections[row:], self.out[region], k > 0, may_store, tl.Variable(0), prefetch)
+            strip = _Strip(
+                a[row:],
+                b,
+                depth,
+                here,
+                self.corrections[row:],
+                self.out[region],
+                k > 0,
+                may_store,
+                tl.Variable(0),
+                prefetch,
+            )
             for each in recipe.heights:
                 with tl.when(height == each if len(recipe.heights) > 1 else True):
                     self._strip(strip, each)
@@ -172,7 +190,11 @@ class _Task:
         along_k = recipe.path == "dot"
         lines, run = (recipe.width, recipe.depth) if along_k else (recipe.depth, recipe.width)
         stride = self.b.strides[along_k]
-        distance = tl.maximum(recipe.width, self.block_n * (self.out.shape[0] > recipe.heights[-1]).to(tl.i64)) if along_k else self.geometry.block_k
+        distance = (
+            tl.maximum(recipe.width, self.block_n * tl.scalar(self.out.shape[0] > recipe.heights[-1]).to(tl.i64))
+            if along_k
+            else self.geometry.block_k
+        )
 
         def beside(b: tl.View) -> None:
             for line in range(lines):
@@ -203,7 +225,7 @@ class _Task:
                 self._tile(strip, columns // width * width, (height, narrow))
 
     def _tile(self, strip: _Strip, column: tl.Index, shape: tuple[int, int], masked: bool = False) -> None:
-        recipe, (rows, columns) = self.recipe, shape
+        recipe, columns = self.recipe, shape[1]
         sums, out = strip.sums[:, column:], strip.out[:, column:]
         direct = strip.may_store & (out.shape[1] >= columns)
         prefetch = strip.prefetch if columns == recipe.width else None
@@ -225,7 +247,7 @@ class _Task:
             for first, stop, masked in ((start, whole, False), (whole, columns, True)):
                 for column in tl.range(first, stop, vector):
                     at = slice(row, None), slice(column, None)
-                    added = bias and tl.load(_one_row(bias[at]), layout, masked)
+                    added = tl.load(_one_row(bias[at]), layout, masked) if bias else None
                     result = finish(tl.load(strip.sums[at], layout), added, recipe.activation, recipe.out.format)
                     tl.store(_one_row(strip.out[at]), result, masked)
 

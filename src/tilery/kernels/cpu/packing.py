@@ -36,7 +36,11 @@ def packed_panels(format: Format, target: Target) -> Panels:
 
 def overhang(panels: Panels, block_k: int, format: Format) -> int:
     """Bytes past the last panel that the widest tile may read, and ignore."""
-    return 0 if panels.width == 1 else (WIDEST_TILE - 1) * panels.width * tl.round_up(block_k, panels.depth_unit) * format.bytes
+    return (
+        0
+        if panels.width == 1
+        else (WIDEST_TILE - 1) * panels.width * tl.round_up(block_k, panels.depth_unit) * format.bytes
+    )
 
 
 def block_depth(k: int, format: Format, target: Target) -> int:
@@ -49,7 +53,14 @@ def trace(source: Storage, panels: Panels, target: Target) -> Function:
     """The kernel that packs. Each program copies `TASK_COLUMNS` columns of one block of K."""
 
     def pack(
-        b: tl.Tile, packed: tl.Tile, batches: tl.Tile, k: tl.Tile, n: tl.Tile, row: tl.Tile, column: tl.Tile, block_k: tl.Tile
+        b: tl.Tile,
+        packed: tl.Tile,
+        batches: tl.Tile,
+        k: tl.Tile,
+        n: tl.Tile,
+        row: tl.Tile,
+        column: tl.Tile,
+        block_k: tl.Tile,
     ) -> None:
         across, down = tl.ceil_div(n, TASK_COLUMNS), tl.ceil_div(k, block_k)
         index = tl.program_id()

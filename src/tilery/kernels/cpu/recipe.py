@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from tilery import lang as tl
 from tilery.catalog import Target
@@ -17,6 +17,8 @@ from tilery.kernels.selection import Engine
 #   in place  read along its rows where it lies, for a few rows of A
 #   dot       read along its columns where it lies, with vectors that run along K
 Path = Literal["packed", "staged", "in place", "dot"]
+
+Size = TypeVar("Size", int, tl.Tile)  # a number to the planner, a scalar tile in the kernel
 
 # The three parts of a thread's scratch memory, in bytes.
 A_CAPACITY = 2560 * 1024
@@ -59,31 +61,31 @@ class Recipe(NamedTuple):
         instruction = self.engine.instruction
         return self.a == Storage(instruction.a.format, "rows") and instruction.m == 1
 
-    def staged_a_stride(self, block_k: tl.Index) -> tl.Index:
+    def staged_a_stride(self, block_k: Size) -> Size:
         """Bytes between staged rows: an odd number of cache lines, so that rows fall in different sets."""
         return tl.round_up(tl.round_up(block_k, 64) * self.engine.instruction.a.format.bytes, 128) + 64
 
-    def sums_stride(self, columns: tl.Index) -> tl.Index:
+    def sums_stride(self, columns: Size) -> Size:
         return tl.round_up(columns * self.sum_format.bytes, 128) + 64
 
 
-class Geometry(NamedTuple):
+class Geometry(NamedTuple, Generic[Size]):
     """Sizes, strides in bytes, and blocks: a kernel's parameters, or constants where its shape is fixed."""
 
-    m: tl.Index
-    n: tl.Index
-    k: tl.Index
-    a_row: tl.Index
-    a_column: tl.Index
-    b_row: tl.Index
-    b_column: tl.Index
-    out_row: tl.Index
-    out_column: tl.Index
-    bias_row: tl.Index
-    bias_column: tl.Index
-    row_tasks: tl.Index  # the rows are shared evenly among this many
-    column_tasks: tl.Index
-    task_n: tl.Index
-    block_k: tl.Index
-    block_n: tl.Index
-    stage_a: tl.Index  # 1 to copy A even where it could be read in place
+    m: Size
+    n: Size
+    k: Size
+    a_row: Size
+    a_column: Size
+    b_row: Size
+    b_column: Size
+    out_row: Size
+    out_column: Size
+    bias_row: Size
+    bias_column: Size
+    row_tasks: Size  # the rows are shared evenly among this many
+    column_tasks: Size
+    task_n: Size
+    block_k: Size
+    block_n: Size
+    stage_a: Size  # 1 to copy A even where it could be read in place

@@ -39,7 +39,7 @@ class Schedule:
 
 class Plan(NamedTuple):
     recipe: Recipe
-    geometry: Geometry
+    geometry: Geometry[int]
     problem: Problem  # as the kernel sees it
     transposed: bool  # whether that is the transpose of what was asked
     programs: int
@@ -144,13 +144,13 @@ def _register_tile(
     return tuple(range(shortest, tallest + 1, together)), width
 
 
-def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int) -> tuple[Geometry, int]:
+def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int) -> tuple[Geometry[int], int]:
     """The kernel's parameters, and the number of tasks in one batch, for `threads` to share."""
     m, n, k, unit = problem.m, problem.n, problem.k, recipe.column_unit
     block_k, block_n = _blocks(problem, recipe, schedule)
     tallest = recipe.heights[-1]
     slack = 16 + tallest  # rows that staging and the last tile may overhang
-    most_rows = min(A_CAPACITY // int(recipe.staged_a_stride(block_k)), MOST_ROWS) - slack
+    most_rows = min(A_CAPACITY // recipe.staged_a_stride(block_k), MOST_ROWS) - slack
     panel_bytes = round_up(block_k, recipe.panels.depth_unit) * recipe.engine.instruction.b.format.bytes
     if most_rows < 2 * tallest or (recipe.path == "staged" and panel_bytes * block_n > B_CAPACITY):
         raise TileryError(
@@ -166,7 +166,9 @@ def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int
     stage_a = recipe.reads_panels and task_n > block_n and m > 2 * tallest
     column_tasks = ceil_div(n, task_n)
     strides = (a.row, a.column, b.row, b.column, out.row, out.column, bias.row, bias.column)
-    return Geometry(m, n, k, *strides, row_tasks, column_tasks, task_n, block_k, block_n, int(stage_a)), row_tasks * column_tasks
+    return Geometry(
+        m, n, k, *strides, row_tasks, column_tasks, task_n, block_k, block_n, int(stage_a)
+    ), row_tasks * column_tasks
 
 
 def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, int]:
@@ -186,7 +188,9 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
     else:
         block_k = problem.b.block_k or block_depth(k, instruction.b.format, target)
         if recipe.path == "staged":
-            block_n = min(target.l2_bytes * 3 // 8, B_CAPACITY) // (block_k * instruction.b.format.bytes)
+            block_n = min(target.l2_bytes * 3 // 8, B_CAPACITY) // (
+                round_up(block_k, recipe.panels.depth_unit) * instruction.b.format.bytes
+            )
         else:
             block_n = 0 if problem.m <= RESTAGE_ROWS and k > 256 else target.l2_bytes // 4 // (block_k * size)
     if schedule.block_k and problem.b.panels and schedule.block_k != block_k:
@@ -203,7 +207,9 @@ def _share(problem: Problem, recipe: Recipe, threads: int, row_tasks: int, colum
 
     def finish_time(cut: tuple[int, int]) -> float:
         rows, columns = cut
-        return ceil_div(rows * ceil_div(n, columns), threads) * (ceil_div(m, rows) + b_cost) * (min(columns, n) + a_cost)
+        return (
+            ceil_div(rows * ceil_div(n, columns), threads) * (ceil_div(m, rows) + b_cost) * (min(columns, n) + a_cost)
+        )
 
     most = max(row_tasks, m // (2 * recipe.heights[-1])) if threads > 1 else row_tasks
     cuts = []

@@ -45,7 +45,12 @@ def _width(source: tl.View, to: tl.View) -> int:
 
 
 def _copy(
-    source: tl.View, order: Order, to: tl.View, shape: tuple[int, int], extent: tuple[tl.Index, tl.Index], convert: Convert
+    source: tl.View,
+    order: Order,
+    to: tl.View,
+    shape: tuple[int, int],
+    extent: tuple[tl.Index, tl.Index],
+    convert: Convert,
 ) -> None:
     """Fill `extent` of `to`, rounded up to whole tiles of `shape`, following the source's own order."""
     if order in ("columns", "panels"):

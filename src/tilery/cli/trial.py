@@ -1,0 +1,124 @@
+"""One product on random operands: run, checked against float64, and timed."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilery.api import options
+from tilery.api.compile import compile_matmul
+from tilery.api.matmul import matmul
+from tilery.api.packed import pack
+from tilery.catalog import Target
+from tilery.errors import TileryError
+from tilery.formats import Format, bf16, f32, f64, i32
+from tilery.kernels.selection import sum_format
+from tilery.runtime.arrays import numpy_dtype
+from tilery.runtime.host import standing_in_for
+
+MOST_ELEMENTS = 1 << 28  # of any one matrix
+MOST_PRODUCTS = 1 << 40
+CHECKED_ROWS = 32
+
+Floats = NDArray[np.float64]
+_REFERENCES: dict[str | None, Callable[[Floats], Floats]] = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+class Case(NamedTuple):
+    m: int
+    n: int
+    k: int
+    a: str | None
+    b: str | None = None
+    out: str | None = None
+    bias: bool = False
+    activation: str | None = None
+    precision: str = "exact"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    target: str
+    ran_on: str
+    product: str
+    instruction: str
+    error: float  # the largest, as a share of the largest result
+    passed: bool
+    seconds: float
+    gigaops: float
+    numpy_seconds: float
+
+
+def try_case(case: Case, target: Target) -> Outcome:
+    m, n, k = case[:3]
+    with standing_in_for(target):
+        instruction = compile_matmul(**case._asdict(), b_layout="packed").engine.instruction
+        if max(m * k, k * n, m * n) > MOST_ELEMENTS or m * n * k > MOST_PRODUCTS:
+            raise TileryError(f"run takes matrices of up to 2^28 elements and 2^40 products, which {m}x{n}x{k} exceeds")
+        left, right = options.operand_formats(case.a, case.b)
+        result = options.result_format(left, right, case.out)
+        rng = np.random.default_rng(0)
+        a, b = _random(rng, left, m, k), _random(rng, right, k, n)
+        bias = _random(rng, result, n) if case.bias else None
+        packed = pack(b)
+
+        def multiply() -> Any:
+            return matmul(a, packed, bias=bias, activation=case.activation, out_dtype=result, precision=case.precision)
+
+        got, seconds = multiply(), _best_time(multiply)
+    rounds_inputs = not (instruction.a.format.holds(left) and instruction.b.format.holds(right))
+    error, passed = _check(
+        got, a, b, bias, case.activation, _tolerance(sum_format(left, right), result, k, rounds_inputs)
+    )
+    wide = numpy_dtype(f64 if f64 in (left, right) else f32)
+    x, y = a.astype(wide, copy=False), b.astype(wide, copy=False)
+    fused = "".join(f"+{part}" for part in ("bias" if case.bias else None, case.activation) if part)
+    product = f"{m}x{n}x{k} {left if left is right else f'{left}*{right}'}{fused}"
+    speed = 2 * m * n * k / seconds / 1e9
+    return Outcome(
+        target.name, "hardware", product, instruction.name, error, passed, seconds, speed, _best_time(lambda: x @ y)
+    )
+
+
+def _random(rng: np.random.Generator, format: Format, *shape: int) -> NDArray[Any]:
+    if format.is_float:
+        return rng.standard_normal(shape, np.float64 if format is f64 else np.float32).astype(numpy_dtype(format))
+    return rng.integers(max(int(format.min), -128), min(int(format.max), 255), shape, numpy_dtype(format), True)
+
+
+def _tolerance(sums: Format, result: Format, k: int, rounds_inputs: bool) -> float:
+    """Each rounding's share of the largest result. Errors of a sum grow about as the root of its length."""
+    if result is i32:
+        return 0
+    summing = 2.0 ** -(sums if sums.is_float else f32).mantissa * (8 + 2 * math.sqrt(k))
+    return summing + 2.0**-result.mantissa + rounds_inputs * 2.0 ** (1 - bf16.mantissa)
+
+
+def _check(got: Any, a: Any, b: Any, bias: Any, activation: str | None, tolerance: float) -> tuple[float, bool]:
+    rows = np.unique(np.linspace(0, len(a) - 1, CHECKED_ROWS, dtype=int))
+    sums = a[rows].astype(np.float64) @ b.astype(np.float64) + (0 if bias is None else bias.astype(np.float64))
+    expected, seen = _REFERENCES[activation](sums), got[rows].astype(np.float64)
+    with np.errstate(over="ignore"):
+        overflowed = np.isinf(seen) & (seen == expected.astype(got.dtype))  # rightly, in a narrow result
+    difference = np.where(overflowed, 0, np.abs(seen - expected))
+    error = float(difference.max() / (np.abs(sums).max() or 1))
+    return error, error <= tolerance
+
+
+def _best_time(call: Callable[[], object]) -> float:
+    time.sleep(0.15)  # NumPy's threads spin for a while after their last product
+    best, deadline = math.inf, time.perf_counter() + 0.1
+    while (start := time.perf_counter()) < deadline:
+        call()
+        best = min(best, time.perf_counter() - start)
+    return best

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tilery
+
+# Seeded, so that a failure repeats. No deadline, because an example may have to compile its kernel.
+settings.register_profile("tilery", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("tilery")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """A fresh cache, which parallel test processes and their children share."""
+    folder = tmp_path_factory.getbasetemp()
+    os.environ["TILERY_CACHE_DIR"] = str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "kernels")
+
+
+@pytest.fixture(autouse=True)
+def usual_threads():
+    before = tilery.get_num_threads()
+    yield
+    tilery.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of vendors' data that the catalog is checked against."""
+    folder = Path(os.environ.get("TILERY_REFERENCE") or Path(__file__).parents[2] / "shared" / "reference")
+    if not folder.is_dir():
+        give_up = pytest.fail if os.environ.get("TILERY_REQUIRE_REFERENCE") else pytest.skip
+        give_up(f"the reference data is not in {folder}; set TILERY_REFERENCE")
+    return folder
