@@ -1,6 +1,5 @@
 """What this machine can do at best, measured with kernels that do nothing else."""
 
-import struct
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from tilery import lang as tl
 from tilery.kernels.selection import choose_engine
 from tilery.runtime.host import host_target
 from tilery.runtime.jit import compiled
-from tilery.runtime.memory import address_of, allocate
+from tilery.runtime.memory import allocate
 from tilery.runtime.threads import launcher
 
 ROUNDS = 200_000
@@ -51,9 +50,8 @@ def _trace_reading(target, source):
 
 def _seconds(name, trace, arguments, memory, threads):
     source = Path(__file__).read_text()  # keys the kernel cache
-    run = launcher(compiled(name, trace, host_target(), *arguments, source), threads, threads, 0)
-    block = struct.pack("Q", address_of(memory))
-    return best_times({name: lambda: run(block)}, rounds=5)[name]
+    run = launcher(compiled(name, trace, host_target(), *arguments, source), threads, threads, 0, [0], [])
+    return best_times({name: lambda: run(memory)}, rounds=5)[name]
 
 
 @cache

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,10 +17,10 @@ from tilery.kernels.cpu.batches import batch_table
 from tilery.kernels.epilogue import Activation
 from tilery.runtime import arrays, threads
 from tilery.runtime.arrays import Array, Signature
+from tilery.runtime.entry import Door
+from tilery.runtime.host import host_target
 from tilery.runtime.jit import compiled
 from tilery.runtime.memory import address_of
-
-_POINTERS = struct.Struct("4Q").pack
 
 
 @dataclass
@@ -43,19 +41,17 @@ class Call:
         b = self.packed.matrix(problem.b) if self.packed else problem.b
         problem = problem._replace(b=b, activation=self.activation, precision=self.precision)
         self.new_result = arrays.allocator(self.result)
-        self.run: Callable[[int, int, int, int], None] = lambda *_: None
+        self.run: Door = lambda *_: None  # takes a, b, out and bias
         if 0 not in self.result.shape:
-            self.run = self._runner(schedule.plan(problem, self.target, self.most_threads, self.wanted))
+            self.run = self._launcher(schedule.plan(problem, self.target, self.most_threads, self.wanted))
 
-    def _runner(self, plan: schedule.Plan) -> Callable[[int, int, int, int], None]:
+    def _launcher(self, plan: schedule.Plan) -> Door:
         problem = plan.problem
         operands = problem.a, problem.b, problem.out, problem.bias or problem.out
         self._table = np.array(batch_table(problem.batch, [each.batch for each in operands]), np.int64)
-        rest = struct.pack(f"Q{len(plan.geometry)}q", address_of(self._table), *plan.geometry)
-        launch = threads.launcher(compiled("matmul", matmul.trace, plan.recipe), plan.programs, plan.threads, plan.work)
-        if plan.transposed:
-            return lambda a, b, out, bias: launch(_POINTERS(b, a, out, bias) + rest)
-        return lambda a, b, out, bias: launch(_POINTERS(a, b, out, bias) + rest)
+        kernel, pointers = compiled("matmul", matmul.trace, plan.recipe), (1, 0, 2, 3) if plan.transposed else range(4)
+        numbers = address_of(self._table), *plan.geometry
+        return threads.launcher(kernel, plan.programs, plan.threads, plan.work, pointers, numbers)
 
     @cached_property
     def into_new(self) -> Call:
@@ -84,9 +80,12 @@ def prepare(
     out_dtype: Any,
     precision: str,
     wanted: schedule.Schedule | None,
-    target: Target,
-    most_threads: int,
+    stand_in: Target | None,
+    chosen_threads: int | None,
 ) -> Call:
+    """The last two arguments are the settings that have been changed from their defaults, which never change."""
+    target, most_threads = stand_in or host_target(), chosen_threads or threads.get_num_threads()
+
     def describe(signature: Signature, name: str) -> Array:
         if isinstance(signature, PackedForm):
             raise TileryError(f"{name} is packed, but only b can be; pass {name}.unpack()")

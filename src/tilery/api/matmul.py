@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from numpy import ndarray
+
 from tilery.api import options
 from tilery.api.call import Call, prepare
+from tilery.api.packed import Packed
 from tilery.catalog import named_target
 from tilery.errors import TileryError
 from tilery.formats import element
 from tilery.kernels.cpu.schedule import Schedule
 from tilery.lang import Tile
-from tilery.runtime.arrays import inspect, new_tensor_address, note_written, require_writable
-from tilery.runtime.host import host_target
-from tilery.runtime.memory import address_of
-from tilery.runtime.threads import get_num_threads
+from tilery.runtime import threads
+from tilery.runtime.arrays import Signature, inspect, new_tensor_address, note_written, require_writable
+from tilery.runtime.host import stand_in
 
 _ABSENT = (None, 0, None)
 
@@ -42,14 +44,18 @@ def matmul(
         raise TileryError(
             f"there is no emulator yet; compile_matmul({named_target(emulate).name!r}, ...) shows the code"
         )
-    # The owners keep converted operands alive until the kernel has run.
-    a_signature, a_address, _a_owner = inspect(a, "a")
-    b_signature, b_address, _b_owner = inspect(b, "b")
-    bias_signature, bias_address, _bias_owner = _ABSENT if bias is None else inspect(bias, "bias")
-    out_signature, out_address = None, 0
-    if out is not None:
-        require_writable(out)
-        out_signature, out_address, _ = inspect(out, "out")
+    # The owners keep converted operands alive until the kernel has run. The commonest cases are spelled out
+    # here, because each function call costs a tenth of a small product.
+    if type(a) is ndarray and out is None:
+        a_signature: Signature = a.dtype, a.shape, a.strides
+    else:
+        a_signature, a, _a_owner = inspect(a, "a")
+    if type(b) is ndarray and out is None:
+        b_signature: Signature = b.dtype, b.shape, b.strides
+    else:
+        b_signature, b, _b_owner = b.operand if type(b) is Packed else inspect(b, "b")
+    bias_signature, bias, _bias_owner = _ABSENT if bias is None else inspect(bias, "bias")
+    out_signature, out_address, _ = _ABSENT if out is None else inspect(require_writable(out), "out")
     if schedule is not None:
         schedule = options.schedule_from(schedule)
     fused = activation if activation is None or type(activation) is str else options.activation_from(activation)
@@ -57,26 +63,38 @@ def matmul(
         options.precision_from(precision)
     if out_dtype is not None:
         out_dtype = element(out_dtype)
-    target, threads = host_target(), get_num_threads()
     call = prepare(
-        a_signature, b_signature, bias_signature, out_signature, fused, out_dtype, precision, schedule, target, threads
+        a_signature,
+        b_signature,
+        bias_signature,
+        out_signature,
+        fused,
+        out_dtype,
+        precision,
+        schedule,
+        stand_in(),
+        threads.chosen,
     )
-    if out is None:
-        result = _run_into_new(call, a_address, b_address, bias_address)
-        return result if call.result.shape or call.result.is_torch else result[()]
-    if call.overlaps(out_address, a_address, b_address, bias_address):
-        out[...] = _run_into_new(call.into_new, a_address, b_address, bias_address)
+    if out is not None:
+        _run_into(out, out_address, call, a, b, bias)
         return out
-    call.run(a_address, b_address, out_address, bias_address)
-    if call.result.is_torch:
-        note_written(out)
-    return out
-
-
-def _run_into_new(call: Call, a: int, b: int, bias: int) -> Any:
     try:
         result = call.new_result()
     except (MemoryError, RuntimeError, ValueError) as error:
         raise TileryError(f"a result of shape {call.result.shape} cannot be allocated: {error}") from None
-    call.run(a, b, new_tensor_address(result) if call.result.is_torch else address_of(result), bias)
-    return result
+    if call.result.is_torch:
+        call.run(a, b, new_tensor_address(result), bias)
+        return result
+    call.run(a, b, result, bias)
+    return result if call.result.shape else result[()]
+
+
+def _run_into(out: Any, address: int, call: Call, a: int, b: int, bias: int) -> None:
+    if call.overlaps(address, a, b, bias):
+        apart = call.into_new.new_result()
+        call.into_new.run(a, b, inspect(apart, "out")[1], bias)
+        out[...] = apart
+        return
+    call.run(a, b, address, bias)
+    if call.result.is_torch:
+        note_written(out)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from math import prod
 from typing import Any, NamedTuple
 
@@ -59,15 +58,12 @@ class PackedForm(NamedTuple):
         return plain._replace(row=self.padded[1] * self.format.bytes, panels=self.panels, block_k=self.block_k)
 
 
-class Packed:
+class Packed(arrays.Prepared):
     """A copy of a (..., K, N) operand, in the order that this CPU's kernels read it. Nothing is rounded."""
 
     def __init__(self, form: PackedForm, memory: NDArray[np.uint8]) -> None:
         self._form, self._memory = form, memory
-        self._operand = form, address_of(memory), memory
-
-    def __tilery_operand__(self) -> tuple[arrays.Signature, int, object]:
-        return self._operand
+        self.operand = form, address_of(memory), memory
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,6 +128,6 @@ def pack(b: Any) -> Packed:
         kernel = compiled("pack", packing.trace, source, form.panels, target)
         table = np.array(batch_table(batch, (steps, form.array().strides[:-2])), np.int64)
         count = min(threads.get_num_threads(), programs, ceil_div(size, _BYTES_PER_THREAD))
-        arguments = struct.pack("3Q5q", address, address_of(memory), address_of(table), k, n, row, column, form.block_k)
-        threads.launcher(kernel, programs, count, size)(arguments)
+        launch = threads.launcher(kernel, programs, count, size, range(3), (k, n, row, column, form.block_k))
+        launch(address, memory, table)
     return Packed(form, memory)

@@ -42,6 +42,7 @@ class Report:
 def main_loop(assembly: str, mnemonic: str) -> list[str]:
     """The lines of the innermost loop with the most of `mnemonic`, or all lines if no loop has it."""
     lines = [line.strip() for line in assembly.splitlines()]
+    is_wanted = re.compile(re.escape(mnemonic).replace("231", r"\d+")).match  # LLVM picks an FMA's operand order
     labels: dict[str, int] = {}
     loops = []
     for at, line in enumerate(lines):
@@ -49,10 +50,10 @@ def main_loop(assembly: str, mnemonic: str) -> list[str]:
             labels[label[1]] = at
         elif (jump := re.search(r"\s([.$]L\w+);?$", line)) and jump[1] in labels:
             loops.append((labels[jump[1]], at + 1))
-    loops = [(start, stop) for start, stop in loops if any(line.startswith(mnemonic) for line in lines[start:stop])]
+    loops = [(start, stop) for start, stop in loops if any(map(is_wanted, lines[start:stop]))]
     innermost = [loop for loop in loops if not any(loop[0] <= other[0] and other[1] < loop[1] for other in loops)]
     bodies = [lines[start:stop] for start, stop in innermost] or [lines]
-    body = max(bodies, key=lambda body: sum(line.startswith(mnemonic) for line in body))
+    body = max(bodies, key=lambda body: sum(bool(is_wanted(line)) for line in body))
     return [line for line in body if re.match(r"(@!?%\w+\s+)?[a-z][\w.]*(\s|$)", line)]
 
 

@@ -11,6 +11,8 @@ ROUNDS_TO_ODD = "rounds sums to odd, reads subnormal inputs as zero and flushes 
 def _dot(
     name: str, formats: tuple[Format, Format, Format], feature: str, suffix: str, order: str, arithmetic: str = ""
 ) -> list[Instruction]:
+    # Only the last operand can be picked from a register's elements, and it is A that gains from that.
+    order = "cba" if formats[0] is formats[1] else order
     call = whole_vectors(f"llvm.aarch64.neon.{name}{suffix}", order, 16, *formats)
     return dot_product(name, formats, 4, 4 // formats[0].bytes, (feature,), call, arithmetic)
 

@@ -37,7 +37,7 @@ def _test(out: Writer, op: Op, predicate: str) -> Operand:
     if format.is_float:
         test = "fcmp une" if predicate == "ne" else f"fcmp o{predicate}"
     else:
-        test = f"icmp {'' if predicate in ('eq', 'ne') else format.kind[0]}{predicate}"
+        test = f"icmp {'' if predicate in ('eq', 'ne') else 's' if format.kind == 'signed' else 'u'}{predicate}"
     return out.compare(test, out[op.operands[0]], out[op.operands[1]], width)
 
 

@@ -7,7 +7,7 @@ It runs programs first..stop-1, and takes each of its parameters from one 8-byte
 from collections.abc import Callable, Sequence
 
 from tilery.codegen import arithmetic, conversion, matrix, memory, platforms
-from tilery.codegen.ordering import just_in_time
+from tilery.codegen.ordering import just_in_time, pinned
 from tilery.codegen.writer import Operand, Writer, llvm_type
 from tilery.formats import i32, i64, pointer
 from tilery.ir import Block, Function, Op, Type, Value, constant, verify
@@ -31,8 +31,17 @@ def to_llvm(function: Function) -> str:
             out.module["scratch"] = f"@scratch.memory = internal addrspace(3) global {size} undef, align 128"
             out.operands[_SCRATCH] = out.let("ptr", "addrspacecast ptr addrspace(3) @scratch.memory to ptr")
         _emit_block(out, function.body)
-    header = f"define {platform.convention}void @{function.name}({', '.join(map(str, params))}) #0 {{"
-    lines = [f'target triple = "{platform.triple}"', header, "entry:", *out.entry, *out.lines, "  ret void", "}"]
+    result = out[function.body.yields[0]] if function.body.yields else Operand("void", "")
+    header = f"define {platform.convention}{result.type} @{function.name}({', '.join(map(str, params))}) #0 {{"
+    lines = [
+        f'target triple = "{platform.triple}"',
+        header,
+        "entry:",
+        *out.entry,
+        *out.lines,
+        f"  ret {result}".rstrip(),
+        "}",
+    ]
     lines += [*out.module.values(), f"attributes #0 = {{ {platforms.attributes(target)} }}"]
     return "\n".join([*lines, *platforms.module_flags(target), ""])
 
@@ -53,7 +62,7 @@ def _emit_cpu_kernel(out: Writer, function: Function) -> list[Operand]:
 def _emit_block(out: Writer, block: Block) -> None:
     for op in just_in_time(block.ops) if out.target.is_cpu else block.ops:
         if result := EMITTERS[op.name](out, op):
-            out.operands[op.results[0]] = result
+            out.operands[op.results[0]] = pinned(out, result) if op.name == "mma" and out.target.is_cpu else result
 
 
 def _loop(out: Writer, op: Op, enter: Operand | None, firsts: Sequence[Value]) -> None:

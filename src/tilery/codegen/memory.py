@@ -134,4 +134,6 @@ def atomic(out: Writer, op: Op) -> Operand:
 
 def call(out: Writer, op: Op) -> Operand:
     function, *arguments = (out[each] for each in op.operands)
-    return out.let("i32", f"call i32 {function.name}({', '.join(map(str, arguments))})")
+    return out.let(
+        scalar_type(op.detail), f"call {scalar_type(op.detail)} {function.name}({', '.join(map(str, arguments))})"
+    )

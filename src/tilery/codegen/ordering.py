@@ -1,7 +1,14 @@
 """The order of a block's operations on a CPU, where registers are few and the core reorders by itself."""
 
+from tilery.codegen.writer import Operand, Writer
 from tilery.ir import Op
 from tilery.ir.rules import PURE
+
+
+def pinned(out: Writer, vector: Operand) -> Operand:
+    """Hold LLVM to this point of the order. Left alone it regroups sums and hoists loads, and then spills."""
+    register = "v" if out.target.architecture == "x86" else "w"
+    return out.let(vector.type, f'call {vector.type} asm sideeffect "", "={register},0"({vector})')
 
 
 def just_in_time(ops: list[Op]) -> list[Op]:

@@ -69,7 +69,8 @@ _numbers = _alike(2, _is_number, "f32, f64 or an integer")
 
 
 def _compare(types: Types, predicate: str) -> Type:
-    _numbers(types, None)
+    if list(types) != [POINTER, POINTER]:
+        _numbers(types, None)
     need(predicate in PREDICATES, "a known predicate")
     return Type(boolean, types[0].width)
 
@@ -122,10 +123,11 @@ def _atomic(types: Types, detail: tuple[str, Format]) -> Type:
     return Type(format)
 
 
-def _call(types: Types, _: Any) -> Type:
+def _call(types: Types, result: Format) -> Type:
     need(list(types[:1]) == [POINTER], "a function pointer")
     need(all(type in (POINTER, INDEX, Type(i32)) for type in types), "pointer, i32 or i64 arguments")
-    return Type(i32)
+    need(result in (pointer, i32, i64), "a pointer, i32 or i64 result")
+    return Type(result)
 
 
 def _mma(types: Types, instruction: Instruction) -> Type:

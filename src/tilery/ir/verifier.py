@@ -19,6 +19,8 @@ def verify(function: Function) -> None:
         )
     if not (function.is_kernel or target.is_cpu):
         raise TileryError(f"{target.name} runs only kernels")
+    if len(function.body.yields) > (not function.is_kernel):
+        raise TileryError("a kernel returns nothing, and any other function at most one scalar")
     _verify_block(function, function.body, set())
 
 

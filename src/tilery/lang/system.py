@@ -1,6 +1,6 @@
 """Scalar memory access, atomics and calls: what a thread pool is written with."""
 
-from tilery.formats import Format, i64
+from tilery.formats import Format, i32, i64
 from tilery.ir import Type
 from tilery.lang.context import builder
 from tilery.lang.tile import Index, Tile, scalar, wrap
@@ -20,9 +20,9 @@ def atomic(action: str, address: Tile, *values: Index, format: Format = i64) -> 
     return wrap(builder().value("atomic", address.value, *operands, detail=(action, format)))
 
 
-def call(function: Tile, *arguments: Index) -> Tile:
-    """Call a C function through a pointer. The i32 result means something only if the function returns one."""
-    return wrap(builder().value("call", function.value, *(scalar(each).value for each in arguments)))
+def call(function: Tile, *arguments: Index, result: Format = i32) -> Tile:
+    """Call a C function through a pointer. The result means something only if the function returns one."""
+    return wrap(builder().value("call", function.value, *(scalar(each).value for each in arguments), detail=result))
 
 
 def pause() -> None:

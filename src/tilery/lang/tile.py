@@ -90,6 +90,12 @@ class Tile:
             points = tuple(tuple(map(clipped, register)) for register in points)
         return Tile(layout, gather([[places[point] for point in register] for register in points]))
 
+    def relabel(self, layout: Layout) -> Tile:
+        """The same registers, now said to hold the elements that `layout` puts there. Nothing moves."""
+        if any(layout.size(each) != self.layout.size(each) for each in ("lane", "register", "element")):
+            raise TileryError(f"a {self.shape} tile does not have the registers of this {layout.shape} layout")
+        return Tile(layout, self.values)
+
     def __add__(self, other: Operand) -> Tile:
         if self.format is pointer:
             return wrap(builder().value("offset", self.value, scalar(other).value))

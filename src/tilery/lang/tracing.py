@@ -16,9 +16,11 @@ def trace(
     active = Builder(name, target, params, is_kernel)
     token = ACTIVE.set(active)
     try:
-        body(**dict(zip(params, map(wrap, active.function.body.params), strict=True)))
+        result = body(**dict(zip(params, map(wrap, active.function.body.params), strict=True)))
     finally:
         ACTIVE.reset(token)
+    if isinstance(result, Tile):
+        active.function.body.yields = (result.value,)
     return active.finish()
 
 

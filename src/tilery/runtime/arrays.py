@@ -42,6 +42,12 @@ class Array(NamedTuple):
         return False
 
 
+class Prepared:
+    """An operand that Tilery has laid out itself."""
+
+    operand: tuple[Signature, int, object]  # what `inspect` gives
+
+
 def contiguous(format: Format, shape: tuple[int, ...], is_torch: bool = False) -> Array:
     strides = [format.bytes]
     for size in shape[:0:-1]:
@@ -60,8 +66,8 @@ def inspect(value: Any, name: str) -> tuple[Signature, int, object]:
         return (value.dtype, value.shape, value.strides), address_of(value), value
     if is_tensor(value):
         return _inspect_tensor(value, name)
-    if hasattr(value, "__tilery_operand__"):
-        return value.__tilery_operand__()  # type: ignore[no-any-return]
+    if isinstance(value, Prepared):
+        return value.operand
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TileryError(f"{name} is a masked array, and its mask would be ignored; pass {name}.filled(0)")
     if isinstance(value, np.ndarray | np.generic | list | tuple | float | int):
@@ -125,7 +131,7 @@ def new_tensor_address(tensor: Any) -> int:
     return int(tensor.data_ptr())
 
 
-def require_writable(out: Any) -> None:
+def require_writable(out: Any) -> Any:
     if isinstance(out, np.ndarray):
         if not out.flags.writeable:
             raise TileryError("out is read-only")
@@ -133,6 +139,7 @@ def require_writable(out: Any) -> None:
         raise TileryError(f"out must be a NumPy array or a PyTorch tensor, not {type(out).__name__}")
     elif out.is_neg():
         raise TileryError("out is a negated view; pass a plain tensor")
+    return out
 
 
 def note_written(tensor: Any) -> None:

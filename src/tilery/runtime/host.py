@@ -17,6 +17,7 @@ from tilery.errors import TileryError
 
 libc = ctypes.CDLL(None)
 _stand_in: ContextVar[Target | None] = ContextVar("tilery_stand_in", default=None)
+stand_in = _stand_in.get
 
 # Linux's auxiliary vector, as (entry, bit). LLVM reads few of these from an Arm host.
 _ARM_FEATURES = {"neon": (16, 1), "lse": (16, 8), "dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}

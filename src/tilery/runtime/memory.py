@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _word_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
+ARRAY_DATA = object.__basicsize__  # where an ndarray keeps its pointer, as NumPy's C macro PyArray_DATA reads it
 
 
 def address_of(array: NDArray[Any]) -> int:
-    """What NumPy's C macro PyArray_DATA reads. `array.ctypes.data` takes longer than a small product."""
-    return _word_at(id(array) + _DATA_FIELD).value
+    """The same as `array.ctypes.data`, which takes longer than a small product."""
+    return _word_at(id(array) + ARRAY_DATA).value
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
     """Zeroed bytes, aligned to a cache line, and on huge pages if there are enough of them."""
-    if size < _HUGE_PAGE // 2:
+    if size < HUGE_PAGE // 2:
         memory, alignment = np.zeros(size + 128, np.uint8), 128
     else:
         try:
-            mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            mapping = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise MemoryError(f"cannot allocate {size} bytes") from error
-        memory, alignment = np.frombuffer(mapping, np.uint8), _HUGE_PAGE
+        memory, alignment = np.frombuffer(mapping, np.uint8), HUGE_PAGE
         with suppress(OSError):  # only whole huge pages, so that a small tail takes no more than it needs
             mapping.madvise(mmap.MADV_HUGEPAGE, -address_of(memory) % alignment, size // alignment * alignment)
     start = -address_of(memory) % alignment

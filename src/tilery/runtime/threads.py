@@ -6,45 +6,49 @@ import ctypes
 import operator
 import os
 import signal
-import struct
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tilery.catalog.targets import CPU_SCRATCH
 from tilery.errors import TileryError
 from tilery.runtime import pool_code
+from tilery.runtime.entry import Door, door, function_address, keep_forever
 from tilery.runtime.host import libc, real_host, usable_cpus
 from tilery.runtime.jit import compiled
 from tilery.runtime.memory import address_of, allocate
 from tilery.runtime.pool_code import MOST_THREADS, Pool, Seat
 
-# With no declared argument types ctypes converts least. It releases the GIL for the call.
-_Native = ctypes.CFUNCTYPE(None)
 _WORK_PER_CALL = 1 << 29  # instructions on each thread between two chances for Ctrl-C
 
-_count: int | None = None
+chosen: int | None = None  # by set_num_threads
 _pool: _Pool | None = None
 _growing = threading.Lock()
 
 
 def get_num_threads() -> int:
     """The most threads that one call uses."""
-    global _count
-    if _count is None:
-        text = os.environ.get("TILERY_NUM_THREADS", "").strip()
-        given: Any = int(text) if text.isdecimal() else text
-        _count = _checked(given, "TILERY_NUM_THREADS") if text else min(usable_cpus(), MOST_THREADS)
-    return _count
+    return chosen or _default_count()
+
+
+@cache
+def _default_count() -> int:
+    text = os.environ.get("TILERY_NUM_THREADS", "").strip()
+    given: Any = int(text) if text.isdecimal() else text
+    return _checked(given, "TILERY_NUM_THREADS") if text else min(usable_cpus(), MOST_THREADS)
 
 
 def set_num_threads(count: int) -> None:
-    global _count
-    _count = _checked(count, "the number of threads")
+    """Use at most `count` threads in each call from now on."""
+    global chosen
+    chosen = _checked(count, "the number of threads")
 
 
 def _checked(count: int, what: str) -> int:
@@ -53,33 +57,30 @@ def _checked(count: int, what: str) -> int:
     return operator.index(count)
 
 
-class _Scratch(threading.local):
-    """Each calling thread's own, freed when the thread ends."""
+def launcher(
+    kernel: int, programs: int, threads: int, work: int, pointers: Sequence[int], numbers: Sequence[int]
+) -> Door:
+    """A function that runs all of a kernel's programs. It takes ndarrays or addresses.
 
-    def __init__(self) -> None:
-        self.memory = allocate(CPU_SCRATCH)
-        self.pointer = ctypes.c_void_p(address_of(self.memory))
-
-
-_scratch = _Scratch()
-
-
-def launcher(kernel: int, programs: int, threads: int, work: int) -> Callable[[bytes], None]:
-    """A function that runs all of a kernel's programs on the argument block it is given."""
+    The kernel's parameters are that function's arguments at the positions `pointers`, then `numbers`.
+    """
     calls = min(-(-work // (_WORK_PER_CALL * threads)), programs // threads) or 1
     if threads == calls == 1:
-        native, first, stop = _Native(kernel), ctypes.c_int64(0), ctypes.c_int64(programs)
-        return lambda arguments: native(arguments, _scratch.pointer, first, stop)
+        return door(kernel, 0, programs, pointers, numbers)
     each = -(-programs // (calls * threads)) * threads
     chunk = max(1, each // (threads * 16))
-    jobs = [struct.pack("5q", kernel, at, min(at + each, programs), threads, chunk) for at in range(0, programs, each)]
+    jobs = np.array([(kernel, at, min(at + each, programs), threads, chunk) for at in range(0, programs, each)])
+    bound: tuple[_Pool | None, list[Door]] = None, []
 
-    def run(arguments: bytes) -> None:
-        pool = _pool
-        if pool is None or pool.seats < threads or pool.knows_torch != ("torch" in sys.modules):
+    def run(*operands: object) -> None:
+        nonlocal bound
+        pool, doors = bound
+        if pool is None or pool is not _pool or pool.knows_torch != ("torch" in sys.modules):
             pool = _pool_with(threads)
-        for job in jobs:
-            pool.launch(arguments, _scratch.pointer, pool.pointer, job)
+            doors = [door(pool.launch, pool.address, address_of(job), pointers, numbers) for job in jobs]
+            bound = pool, doors
+        for enter in doors:
+            enter(*operands)
 
     return run
 
@@ -99,28 +100,25 @@ def _native(name: str) -> int:
 
 
 def _forever(size: int) -> int:
-    """Memory that is never freed, since workers outlive the interpreter."""
     memory = allocate(size)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    keep_forever(memory)
     return address_of(memory)
 
 
 class _Pool:
     def __init__(self) -> None:
         self.address = _forever(Pool.SEATS + MOST_THREADS * Seat.SIZE)
-        self.pointer = ctypes.c_void_p(self.address)
-        self.launch = _Native(_native("launch"))
+        self.launch = _native("launch")
         self.seats = 1
         self.knows_torch = False
         self._link(libc, Pool.SYSCALL, Pool.SCHED_YIELD, Pool.CLOCK_GETTIME)
 
-    def _set(self, offset: int, value: int | None) -> None:
+    def _set(self, offset: int, value: int) -> None:
         ctypes.c_void_p.from_address(self.address + offset).value = value
 
     def _link(self, library: ctypes.CDLL, *fields: Pool) -> None:
         for field in fields:
-            function = library[field.name.lower().replace("gomp", "GOMP")]
-            self._set(field, ctypes.cast(function, ctypes.c_void_p).value)
+            self._set(field, function_address(library, field.name.lower().replace("gomp", "GOMP")))
 
     def add_worker(self) -> None:
         seat = Pool.SEATS + self.seats * Seat.SIZE

@@ -177,7 +177,7 @@ class _Task:
             next_n = tl.where(wraps, 0, n + self.block_n)
             cursor = tl.Variable(self._stored_right(tl.where(wraps, k + self.geometry.block_k, k), next_n).pointer)
             span = recipe.depth * recipe.width * size
-            pace = tl.ceil_div(span, tl.ceil_div(self.out.shape[0], recipe.heights[-1]))
+            pace = tl.ceil_div(tl.scalar(span), tl.ceil_div(tl.scalar(self.out.shape[0]), recipe.heights[-1]))
 
             def follow(_: tl.View) -> None:
                 for byte in range(0, span if recipe.path == "packed" else 1, LINE):

@@ -2,7 +2,7 @@
 
 from tilery import lang as tl
 from tilery.catalog import Target
-from tilery.formats import Format, bf16
+from tilery.formats import Format
 from tilery.ir import Function
 from tilery.kernels.cpu.batches import at_batch
 from tilery.kernels.cpu.staging import stage_columns, stage_right
@@ -30,8 +30,7 @@ def panels_for(format: Format, group: int, width: int) -> Panels:
 def packed_panels(format: Format, target: Target) -> Panels:
     """The panels that suit the best instruction for `format`."""
     group = choose_engine(target, format, format).instruction.k
-    # bf16 goes in pairs even without an instruction for it: a pair widens with one shift and one mask.
-    return panels_for(format, max(group, 2 if format is bf16 else 1), panel_width(target, sum_format(format, format)))
+    return panels_for(format, group, panel_width(target, sum_format(format, format)))
 
 
 def overhang(panels: Panels, block_k: int, format: Format) -> int:

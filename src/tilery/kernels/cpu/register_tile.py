@@ -22,13 +22,18 @@ def multiply(
     engine, instruction = recipe.engine, recipe.engine.instruction
     rows, columns = shape
     total = tl.Variable(tl.accumulator(instruction, rows, columns))
+    # A vector of bf16 widens with one shift for its even columns and one mask for the odd. They are put back
+    # in order once, at the end.
+    widens = b.format is tl.bf16 and instruction.b.format is tl.f32 and not instruction.along_k
+    alternate = widens and columns % (2 * instruction.n) == 0 and b.blocking[0].size == 1
 
     def add_products(at: tl.Tile, step: int, masked: bool) -> None:
         layout = instruction.a.layout.tiled((rows, step))
         if recipe.target.architecture == "arm" and instruction.m == 1:
             # Arm multiplies by an element of a register, so one load of A serves several steps of K.
             layout = tl.Layout.vectors((rows, step), instruction.a.width)
-        right = tl.load(b[at:], instruction.b.layout.tiled((step, columns)), masked)
+        wanted = instruction.b.layout.tiled((step, columns))
+        right = tl.load(b[at:], _alternating(wanted) if alternate else wanted, masked).relabel(wanted)
         right = right if recipe.path == "staged" else engine.right(right)
         total.value = tl.mma(tl.load(a[:, at:], layout), right, total.value, instruction)
 
@@ -42,7 +47,15 @@ def multiply(
             add_products(at, instruction.k, masked=True)
 
     layout = tl.Layout.vectors(shape, instruction.c.width)
-    return tl.sum(total.value, 2, layout) if instruction.along_k else total.value.relayout(layout)
+    if instruction.along_k:
+        return tl.sum(total.value, 2, layout)
+    return (total.value.relabel(_alternating(layout)) if alternate else total.value).relayout(layout)
+
+
+def _alternating(layout: tl.Layout) -> tl.Layout:
+    """`layout`, with each two registers of a row holding its even and its odd columns."""
+    width = layout.size("element")
+    return tl.Layout.of((1, 2 * width), register=[(2, 1, 1)], element=[(width, 1, 2)]).tiled(layout.shape)
 
 
 def undo_shift(recipe: Recipe, a: tl.View, corrections: tl.View) -> None:
