@@ -129,10 +129,15 @@ def _compiled(name, trace, *arguments):
     return _kernels[key]
 
 
-def _launcher(kernel, programs, *rest, **named):
-    if isinstance(kernel, Kernel):
-        return lambda arguments: kernel.run(arguments, programs)
-    return _native_launcher(kernel, programs, *rest, **named)
+def _launcher(kernel, programs, threads, work, pointers, numbers):
+    if not isinstance(kernel, Kernel):
+        return _native_launcher(kernel, programs, threads, work, pointers, numbers)
+
+    def launch(*operands):
+        addresses = [each.ctypes.data if type(each) is np.ndarray else each for each in operands]
+        kernel.run([*(addresses[at] for at in pointers), *numbers], programs)
+
+    return launch
 
 
 class Kernel:
@@ -149,7 +154,7 @@ class Kernel:
         self.code = [Segment(each["p_vaddr"], each.data()) for each in program.iter_segments("PT_LOAD")]
 
     def run(self, arguments, programs):
-        slots = np.frombuffer(arguments, np.uint64).tolist()
+        slots = [int(each) % 2**64 for each in arguments]
         shifts = {}  # for each window, what to add to its addresses to get this process's
         for at in self.pointers:
             if slots[at]:
