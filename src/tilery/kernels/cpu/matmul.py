@@ -15,10 +15,12 @@ from dataclasses import dataclass, replace
 
 from tilery import lang as tl
 from tilery.ir import Function
+from tilery.kernels.cpu import prefetching
 from tilery.kernels.cpu.batches import at_batch
+from tilery.kernels.cpu.prefetching import Prefetch
 from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, SUMS_CAPACITY, Geometry, Recipe
-from tilery.kernels.cpu.register_tile import Prefetch, multiply, undo_shift
-from tilery.kernels.cpu.staging import LINE, stage_left, stage_right
+from tilery.kernels.cpu.register_tile import multiply, undo_shift
+from tilery.kernels.cpu.staging import stage_left, stage_right
 from tilery.kernels.epilogue import finish
 from tilery.kernels.problem import Storage
 
@@ -108,7 +110,7 @@ class _Task:
                 tl.Blocking(instruction.k, format.bytes),
             )
             staged = replace(staged, blocking=blocking)
-        unit = recipe.depth if recipe.reads_panels else instruction.k
+        unit = recipe.a_unit
         copy = tl.scalar(not recipe.can_read_a_in_place) | (self.geometry.stage_a != 0) | (depth % unit != 0)
         with tl.when(copy):
             stage_left(source, recipe.a.order, staged, tl.round_up(depth, unit), recipe.engine.left)
@@ -131,7 +133,7 @@ class _Task:
         b = self._stored_right(k, n)
         if recipe.path == "staged":
             staged = recipe.panels.view(self.staged_b, recipe.engine.instruction.b.format, depth, b.shape[1])
-            stage_right(b, recipe.b.order, staged, tl.round_up(depth, recipe.depth), recipe.engine.right)
+            stage_right(b, recipe.b.order, staged, tl.round_up(depth, recipe.a_unit), recipe.engine.right)
             b = staged
         rows, together = self.out.shape[0], recipe.engine.instruction.m
         last, only = k + depth >= geometry.k, geometry.k <= geometry.block_k
@@ -169,39 +171,17 @@ class _Task:
             position.value = row + height
 
     def _prefetch(self, k: tl.Tile, n: tl.Tile) -> Prefetch | None:
-        """What each round of the register tile's loop does to have B's next block in cache when it is due."""
-        recipe, size = self.recipe, self.recipe.b.format.bytes
-        if recipe.b.panels:
-            # The next block is contiguous. Spread over all strips, its fetch overlaps all of this one's arithmetic.
-            wraps = n + self.block_n >= self.out.shape[1]
-            next_n = tl.where(wraps, 0, n + self.block_n)
-            cursor = tl.Variable(self._stored_right(tl.where(wraps, k + self.geometry.block_k, k), next_n).pointer)
-            span = recipe.depth * recipe.width * size
-            pace = tl.ceil_div(tl.scalar(span), tl.ceil_div(tl.scalar(self.out.shape[0]), recipe.heights[-1]))
-
-            def follow(_: tl.View) -> None:
-                for byte in range(0, span if recipe.path == "packed" else 1, LINE):
-                    tl.prefetch(cursor.value + byte, 2)
-                cursor.value += pace
-
-            return follow
-        if recipe.path == "staged":
-            return None
-        along_k = recipe.path == "dot"
-        lines, run = (recipe.width, recipe.depth) if along_k else (recipe.depth, recipe.width)
-        stride = self.b.strides[along_k]
-        distance = (
-            tl.maximum(recipe.width, self.block_n * tl.scalar(self.out.shape[0] > recipe.heights[-1]).to(tl.i64))
-            if along_k
-            else self.geometry.block_k
-        )
-
-        def beside(b: tl.View) -> None:
-            for line in range(lines):
-                for byte in range(0, run * size, LINE):
-                    tl.prefetch(b.pointer + (distance + line) * stride + byte, 2)
-
-        return beside
+        recipe, block_k, (rows, columns) = self.recipe, self.geometry.block_k, self.out.shape
+        strips = tl.ceil_div(tl.scalar(rows), recipe.heights[-1])
+        if recipe.path == "packed" and recipe.width > recipe.panels.width:
+            return prefetching.along_panels(recipe)
+        if recipe.reads_panels:
+            wraps = n + self.block_n >= columns
+            block = self._stored_right(tl.where(wraps, k + block_k, k), tl.where(wraps, 0, n + self.block_n))
+            return prefetching.next_block(recipe, block, strips)
+        if recipe.path == "dot" and recipe.heights[-1] > 1:
+            return prefetching.next_columns(recipe, tl.where(strips > 1, self.block_n, recipe.width))
+        return None  # eight plain streams, which the hardware follows best by itself
 
     def _strip(self, strip: _Strip, height: int) -> None:
         recipe, instruction = self.recipe, self.recipe.engine.instruction
@@ -229,6 +209,12 @@ class _Task:
         sums, out = strip.sums[:, column:], strip.out[:, column:]
         direct = strip.may_store & (out.shape[1] >= columns)
         prefetch = strip.prefetch if columns == recipe.width else None
+        if recipe.least_strips > 1:
+            # They have left the cache since the last block of K, or were never in it.
+            with tl.when(strip.has_sums):
+                prefetching.tile_lines(sums, shape)
+            with tl.when(direct):
+                prefetching.tile_lines(out, shape)
         total = tl.Variable(multiply(recipe, strip.a, strip.b[:, column:], strip.depth, shape, prefetch, masked))
         if recipe.engine.b_shift:
             total.value += tl.load(strip.corrections, total.value.layout)

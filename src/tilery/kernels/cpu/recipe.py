@@ -42,6 +42,7 @@ class Recipe(NamedTuple):
     width: int  # its columns
     depth: int  # how much of K one round of its loop takes
     panels: Panels  # of B as the tile reads it, on the packed and staged paths
+    least_strips: int  # 1 if one tile's height may be all the rows, else 2
 
     @property
     def reads_panels(self) -> bool:
@@ -60,6 +61,14 @@ class Recipe(NamedTuple):
     def can_read_a_in_place(self) -> bool:
         instruction = self.engine.instruction
         return self.a == Storage(instruction.a.format, "rows") and instruction.m == 1
+
+    @property
+    def a_unit(self) -> int:
+        """The least step along K. Where A must be copied anyway, padding it to whole rounds saves a loop."""
+        step = self.engine.instruction.k
+        if not self.reads_panels:
+            return step
+        return max(step, self.panels.group) if self.can_read_a_in_place else self.depth
 
     def staged_a_stride(self, block_k: Size) -> Size:
         """Bytes between staged rows: an odd number of cache lines, so that rows fall in different sets."""

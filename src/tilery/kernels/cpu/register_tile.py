@@ -1,12 +1,9 @@
 """The innermost loop: a tile of sums that stays in registers along one block of K."""
 
-from collections.abc import Callable
-
 from tilery import lang as tl
+from tilery.kernels.cpu.prefetching import Prefetch
 from tilery.kernels.cpu.recipe import Recipe
 from tilery.kernels.selection import choose_engine
-
-Prefetch = Callable[[tl.View], None]
 
 
 def multiply(
@@ -18,7 +15,7 @@ def multiply(
     prefetch: Prefetch | None = None,
     masked: bool = False,
 ) -> tl.Tile:
-    """The top-left `shape` of a @ b. A, and B if in panels, must be padded with zeros to whole rounds."""
+    """The top-left `shape` of a @ b. A, and B if in panels, must be padded with zeros to `recipe.a_unit`."""
     engine, instruction = recipe.engine, recipe.engine.instruction
     rows, columns = shape
     total = tl.Variable(tl.accumulator(instruction, rows, columns))
@@ -37,14 +34,15 @@ def multiply(
         right = right if recipe.path == "staged" else engine.right(right)
         total.value = tl.mma(tl.load(a[:, at:], layout), right, total.value, instruction)
 
-    whole = 0 if masked else depth if recipe.reads_panels else depth // recipe.depth * recipe.depth
+    padded = recipe.a_unit == recipe.depth and (recipe.reads_panels or recipe.depth == 1)
+    whole = 0 if masked else depth if padded else depth // recipe.depth * recipe.depth
     for at in tl.range(0, whole, recipe.depth):
         if prefetch:
             prefetch(b[at:])
         add_products(at, recipe.depth, masked=False)
-    if masked or (not recipe.reads_panels and recipe.depth > 1):
-        for at in tl.range(whole, depth, instruction.k):
-            add_products(at, instruction.k, masked=True)
+    if masked or not padded:
+        for at in tl.range(whole, depth, recipe.a_unit):
+            add_products(at, recipe.a_unit, masked=not recipe.reads_panels)
 
     layout = tl.Layout.vectors(shape, instruction.c.width)
     if instruction.along_k:

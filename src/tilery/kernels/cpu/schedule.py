@@ -16,7 +16,8 @@ from tilery.lang import ceil_div, round_up
 
 TALLEST = 6  # with a panel's width, this fills three quarters of the registers on every CPU
 DOT_ROWS = 12  # beyond this many rows, transposing B pays
-RESTAGE_ROWS = 96  # beyond this many, widening packed weights once for a block beats widening them in each tile
+ROUNDING_ROWS = 48  # beyond this many, rounding B to a faster type pays
+RESTAGE_ROWS = 256  # beyond this many, widening packed weights once for a block beats widening them in each tile
 WORK_PER_THREAD = 12_000  # instructions that repay waking a thread
 
 
@@ -94,16 +95,18 @@ def _recipe(problem: Problem, target: Target, schedule: Schedule, name: str | No
     else:
         steps = 2 if target.vector_bytes == 64 or instruction.m > 1 else 4
         depth = max(steps * instruction.k, panels.group)
-    return Recipe(target, engine, path, a, b, out, bias, problem.activation, heights, width, depth, panels)
+    strips = 2 if path == "staged" or (path == "packed" and m > heights[-1]) else 1
+    return Recipe(target, engine, path, a, b, out, bias, problem.activation, heights, width, depth, panels, strips)
 
 
 def _path(problem: Problem, b: Storage, target: Target, name: str | None) -> tuple[Path, Engine]:
     formats, m = (problem.a.format, b.format), problem.m
     # Rounding a whole operand pays only when many rows share the result.
-    staged = choose_engine(target, *formats, problem.precision if m > RESTAGE_ROWS or name else "exact", name=name)
+    staged = choose_engine(target, *formats, problem.precision if m > ROUNDING_ROWS or name else "exact", name=name)
     if b.panels:
-        converts = staged.instruction.b.format is not b.format
-        return ("staged" if converts and m > RESTAGE_ROWS else "packed"), staged
+        wanted = staged.instruction.b.format
+        restage = wanted is not b.format and (m > RESTAGE_ROWS or wanted.bits < b.format.bits)
+        return ("staged" if restage else "packed"), staged
     if b.order == "columns" and m <= DOT_ROWS and not name:
         dot = choose_engine(target, *formats, along_k=True)
         if problem.k >= 2 * dot.instruction.k:
@@ -163,7 +166,7 @@ def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int
     row_tasks, task_n = _share(problem, recipe, threads, row_tasks, ceil_div(n, most_columns))
     block_n = round_up(ceil_div(task_n, ceil_div(task_n, block_n)), unit)
     a, b, out, bias = problem.a, problem.b, problem.out, problem.bias or problem.out
-    stage_a = recipe.reads_panels and task_n > block_n and m > 2 * tallest
+    stage_a = recipe.reads_panels and task_n >= 2048 and m > 2 * tallest  # a compact copy, if it is read often
     column_tasks = ceil_div(n, task_n)
     strides = (a.row, a.column, b.row, b.column, out.row, out.column, bias.row, bias.column)
     return Geometry(
@@ -192,7 +195,9 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
                 round_up(block_k, recipe.panels.depth_unit) * instruction.b.format.bytes
             )
         else:
-            block_n = 0 if problem.m <= RESTAGE_ROWS and k > 256 else target.l2_bytes // 4 // (block_k * size)
+            # This block and the next share the L2 cache. Between few strips, smaller ones stay nearer.
+            share = 8 if TALLEST < problem.m <= 16 * TALLEST else 4
+            block_n = target.l2_bytes // share // (block_k * size)
     if schedule.block_k and problem.b.panels and schedule.block_k != block_k:
         raise TileryError(f"this operand was packed in blocks of {block_k} along K; leave out the schedule's block_k")
     unit = recipe.column_unit

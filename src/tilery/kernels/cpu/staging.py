@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from tilery import lang as tl
+from tilery.kernels.cpu.prefetching import LINE
 from tilery.kernels.problem import Order
 
 Convert = Callable[[tl.Tile], tl.Tile]
-LINE = 64  # bytes in a cache line
 _LINES_AHEAD = 8  # rows of the source: the hardware's prefetcher does not follow a long stride
 
 

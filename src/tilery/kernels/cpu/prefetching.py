@@ -1,0 +1,70 @@
+"""Having B in cache when it is due. Each scheme is something that every round of a register tile's loop does.
+
+One core draws the most from memory when it follows several streams at once, and when its requests
+are spread evenly over the arithmetic, with none repeated.
+"""
+
+from collections.abc import Callable
+
+from tilery import lang as tl
+from tilery.kernels.cpu.recipe import Recipe
+
+Prefetch = Callable[[tl.View], None]  # given B from the round's first element
+LINE = 64  # bytes in a cache line
+_NEAR = 512  # bytes
+
+
+def along_panels(recipe: Recipe) -> Prefetch:
+    """For a tile that reads several panels side by side, once: stay just ahead in each."""
+    panel = recipe.panels.width
+
+    def prefetch(b: tl.View) -> None:
+        for column in range(0, recipe.width, panel):
+            for byte in range(0, recipe.depth * panel * b.format.bytes, LINE):
+                tl.prefetch(b[:, column:].pointer + (_NEAR + byte))
+
+    return prefetch
+
+
+def next_block(recipe: Recipe, block: tl.View, strips: tl.Index) -> Prefetch | None:
+    """For blocks that several strips share: fetch the next one, in equal parts, while they work on this one."""
+    if recipe.b.order == "strided":
+        return None
+    span = recipe.depth * recipe.width * block.format.bytes
+    # Enough requests for the fewest strips. More would be repeats, which cost as much as new ones.
+    most = span if recipe.path == "packed" else 1 if recipe.b.panels else 4
+    streams = max(1, min(most, span // LINE // recipe.least_strips))
+    pace = tl.ceil_div(tl.scalar(span // streams), strips)
+    line, position = tl.Variable(block.pointer), tl.Variable(0)
+    if recipe.b.panels:  # one long line
+        apart = tl.round_up(tl.scalar(block.shape[1]), recipe.width) * block.strides[1] // streams
+    else:
+        block = block.T if recipe.b.order == "columns" else block
+        apart, length = tl.scalar(block.strides[0]), block.shape[1] * block.format.bytes
+
+    def prefetch(_: tl.View) -> None:
+        for stream in range(streams):
+            tl.prefetch(line.value + position.value + stream * apart, 2)
+        position.value += pace
+        if not recipe.b.panels:
+            ended = position.value >= length
+            line.value += tl.where(ended, streams * apart, 0)
+            position.value = tl.where(ended, 0, position.value)
+
+    return prefetch
+
+
+def next_columns(recipe: Recipe, distance: tl.Index) -> Prefetch:
+    """For a tile that reads a cache line of each column in a round: fetch the same of columns further on."""
+
+    def prefetch(b: tl.View) -> None:
+        for column in range(recipe.width):
+            tl.prefetch(b.pointer + (distance + column) * b.strides[1], 2)
+
+    return prefetch
+
+
+def tile_lines(view: tl.View, shape: tuple[int, int]) -> None:
+    for row in range(shape[0]):
+        for byte in range(0, shape[1] * view.format.bytes, LINE):
+            tl.prefetch(view.pointer + row * view.strides[0] + byte)
