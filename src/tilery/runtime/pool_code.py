@@ -23,10 +23,13 @@ class Pool(IntEnum):
     SYSCALL = 128  # addresses of C functions
     SCHED_YIELD = 136
     CLOCK_GETTIME = 144
-    GOMP_PARALLEL = 152  # zero unless PyTorch's OpenMP team is there to borrow
-    OMP_GET_MAX_THREADS = 160
-    OMP_GET_THREAD_NUM = 168
-    MEMBER = 176
+    SCHED_GETCPU = 152
+    PTHREAD_GETAFFINITY_NP = 160
+    PTHREAD_SETAFFINITY_NP = 168
+    GOMP_PARALLEL = 176  # zero unless PyTorch's OpenMP team is there to borrow
+    OMP_GET_MAX_THREADS = 184
+    OMP_GET_THREAD_NUM = 192
+    MEMBER = 200
     SEATS = 256
 
 
@@ -35,9 +38,13 @@ class Seat(IntEnum):
     POOL = 8
     INDEX = 16
     SCRATCH = 24
+    TIME = 32  # a timespec
+    THREAD = 48
+    STEERED = 56  # 1 while the worker's affinity is narrower than the one saved
     NEXT = 64
     STOP = 72
-    SIZE = 128
+    AFFINITY = 128
+    SIZE = 256
 
 
 class Job(IntEnum):
@@ -51,6 +58,7 @@ class Job(IntEnum):
 IDLE, ASLEEP, POSTED, RUNNING = range(4)
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # both private to the process
 _CLOCK_MONOTONIC = 1
+_CPU_SET_BYTES = 128
 
 
 def _pointer(address: tl.Tile) -> tl.Tile:
@@ -119,9 +127,30 @@ def _launch(arguments: tl.Tile, scratch: tl.Tile, pool: tl.Tile, job: tl.Tile) -
         tl.atomic("swap", pool + Pool.BUSY, 0)
 
 
+def _affinity(pool: tl.Tile, function: Pool, seat: tl.Tile, cpus: tl.Tile) -> tl.Tile:
+    return tl.call(_pointer(pool + function), tl.peek(seat + Seat.THREAD), _CPU_SET_BYTES, cpus)
+
+
+def _steer_away(pool: tl.Tile, seat: tl.Tile) -> None:
+    """Keep a worker that is about to wake off this core.
+
+    Linux often wakes a thread beside its waker, above all in a virtual machine, and leaves both there for
+    milliseconds. The worker takes back its whole affinity as soon as it runs.
+    """
+    cpu = tl.call(_pointer(pool + Pool.SCHED_GETCPU)).to(tl.i64)
+    saved, narrowed = seat + Seat.AFFINITY, _seat(pool, 0) + Seat.AFFINITY
+    with tl.when(tl.atomic("load", seat + Seat.STEERED) == 0):
+        with tl.when(_affinity(pool, Pool.PTHREAD_GETAFFINITY_NP, seat, saved) == 0):
+            for at in tl.range(0, _CPU_SET_BYTES, 8):
+                tl.poke(narrowed + at, tl.peek(saved + at) & ~tl.where(cpu // 64 * 8 == at, 1 << cpu % 64, 0))
+            failed = _affinity(pool, Pool.PTHREAD_SETAFFINITY_NP, seat, narrowed) != 0  # if no other core is allowed
+            tl.atomic("swap", seat + Seat.STEERED, (~failed).to(tl.i64))
+
+
 def _run_with_workers(pool: tl.Tile, threads: tl.Tile) -> None:
     for index in tl.range(1, threads):
         with tl.when(_state(_seat(pool, index), "swap", POSTED) == ASLEEP):
+            _steer_away(pool, _seat(pool, index))
             _futex(pool, _seat(pool, index), _FUTEX_WAKE, 1)
     _work(pool, tl.scalar(0))
     for index in tl.range(1, threads):
@@ -135,7 +164,7 @@ def _serve(seat: tl.Tile) -> None:
     pool = _pointer(seat + Seat.POOL)
 
     def now() -> tl.Tile:
-        time = seat + 32  # a timespec, in the seat's spare bytes
+        time = seat + Seat.TIME
         tl.call(_pointer(pool + Pool.CLOCK_GETTIME), _CLOCK_MONOTONIC, time)
         return tl.peek(time) * 1_000_000_000 + tl.peek(time + 8)
 
@@ -146,6 +175,9 @@ def _serve(seat: tl.Tile) -> None:
         _state(seat, "compare_swap", IDLE, ASLEEP)
         for _ in tl.while_(lambda: _state(seat, "load") == ASLEEP):
             _futex(pool, seat, _FUTEX_WAIT, ASLEEP)
+        with tl.when(tl.atomic("load", seat + Seat.STEERED) != 0):
+            _affinity(pool, Pool.PTHREAD_SETAFFINITY_NP, seat, seat + Seat.AFFINITY)
+            tl.atomic("swap", seat + Seat.STEERED, 0)
         with tl.when(_state(seat, "compare_swap", POSTED, RUNNING) == POSTED):
             _work(pool, tl.peek(seat + Seat.INDEX))
             _state(seat, "swap", IDLE)

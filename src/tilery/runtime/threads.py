@@ -111,7 +111,8 @@ class _Pool:
         self.launch = _native("launch")
         self.seats = 1
         self.knows_torch = False
-        self._link(libc, Pool.SYSCALL, Pool.SCHED_YIELD, Pool.CLOCK_GETTIME)
+        self._link(libc, Pool.SYSCALL, Pool.SCHED_YIELD, Pool.CLOCK_GETTIME, Pool.SCHED_GETCPU)
+        self._link(libc, Pool.PTHREAD_GETAFFINITY_NP, Pool.PTHREAD_SETAFFINITY_NP)
 
     def _set(self, offset: int, value: int) -> None:
         ctypes.c_void_p.from_address(self.address + offset).value = value
@@ -132,7 +133,7 @@ class _Pool:
         # The worker inherits this mask, and so leaves every signal to Python's threads.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            error = libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, serve, argument)
+            error = libc.pthread_create(ctypes.c_void_p(self.address + seat + Seat.THREAD), None, serve, argument)
             self.seats += 1  # even if it failed: the others take an empty seat's programs
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

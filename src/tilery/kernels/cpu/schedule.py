@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from math import prod, sqrt
+from math import isqrt, prod
 from typing import NamedTuple
 
 from tilery.catalog import Instruction, Target
@@ -19,6 +19,8 @@ DOT_ROWS = 12  # beyond this many rows, transposing B pays
 ROUNDING_ROWS = 48  # beyond this many, rounding B to a faster type pays
 RESTAGE_ROWS = 256  # beyond this many, widening packed weights once for a block beats widening them in each tile
 WORK_PER_THREAD = 12_000  # instructions that repay waking a thread
+TASK_COST = 30_000  # multiply-adds that a task's start is worth
+UNEVENNESS = 0.06  # of a task: how far behind the slowest core falls, which smaller tasks make up for
 
 
 @dataclass(frozen=True)
@@ -207,18 +209,24 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
 def _share(problem: Problem, recipe: Recipe, threads: int, row_tasks: int, column_tasks: int) -> tuple[int, int]:
     """At least that many tasks each way, cut so that the slowest thread ends soonest: row tasks, and task columns."""
     m, n, unit = problem.m, problem.n, recipe.column_unit
-    # Every task stages its own operands. In rows or columns of arithmetic, that costs about:
-    a_cost, b_cost = 16, 16 if recipe.path == "staged" else 6
+    if threads == 1:
+        return row_tasks, round_up(ceil_div(n, column_tasks), unit)
+    # Every task reads, and may stage, its own operands. In columns or rows of arithmetic, that costs about:
+    a_cost, b_cost = 8 if recipe.can_read_a_in_place else 24, 24 if recipe.path == "staged" else 6
 
     def finish_time(cut: tuple[int, int]) -> float:
         rows, columns = cut
-        return (
-            ceil_div(rows * ceil_div(n, columns), threads) * (ceil_div(m, rows) + b_cost) * (min(columns, n) + a_cost)
-        )
+        rounds = ceil_div(rows * ceil_div(n, columns), threads) + UNEVENNESS
+        height = ceil_div(m, rows) + b_cost
+        return rounds * (height * (min(columns, n) + a_cost) + TASK_COST / (problem.k + 8))
 
-    most = max(row_tasks, m // (2 * recipe.heights[-1])) if threads > 1 else row_tasks
-    cuts = []
-    for rows in range(row_tasks, min(most, round_up(row_tasks, threads) + int(sqrt(threads))) + 1):
-        for columns in (round_up(rows * column_tasks, threads) // rows, round_up(column_tasks, threads)):
-            cuts.append((rows, round_up(ceil_div(n, columns), unit)))
+    most = max(row_tasks, m // (2 * recipe.heights[-1]))
+    least = round_up(row_tasks, threads)
+    choices = {*range(row_tasks, row_tasks + isqrt(threads) + 1), least, 2 * least, 4 * least}
+    cuts = [
+        (rows, round_up(ceil_div(n, finer * round_up(rows * column_tasks, threads) // rows), unit))
+        for rows in sorted(choices)
+        for finer in (1, 2, 4, 8)
+        if rows <= most
+    ]
     return min(cuts, key=finish_time)
