@@ -147,7 +147,7 @@ class Kernel:
         target = function.target
         self.name, self.simulator = f"{function.name} on {target.name}", _simulator(target)
         self.pointers = [at for at, param in enumerate(function.body.params) if param.type.format is pointer]
-        code = codegen.to_object(codegen.to_llvm(function), target)
+        code = _object(codegen.to_llvm(function), target)
         linked = _build(MACHINES[target.architecture], "ld", code, "-N", f"-Ttext={CODE:#x}", "-e", function.name)
         program = ELFFile(io.BytesIO(linked))
         self.entry = program["e_entry"]
@@ -187,6 +187,14 @@ class Kernel:
     def _explain(self, address, slots):
         near = (at for at in self.pointers if slots[at] and slots[at] // WINDOW == address // WINDOW)
         return "".join(f", {address - slots[at]} bytes from parameter {at}" for at in near)
+
+
+def _object(llvm, target):
+    if "dpbf16ps" not in llvm:
+        return codegen.to_object(llvm, target)
+    # Bochs 3.0 multiplies this instruction's one-byte displacement by 4 and not by 64, so give it the long encoding.
+    assembly = re.sub(r"\bvdpbf16ps\s.*\(", r"{disp32} \g<0>", codegen.to_assembly(llvm, target))
+    return _build("x86_64", "as", assembly.encode())
 
 
 def _copies(chunks, shifts):
