@@ -41,7 +41,7 @@ class Report:
 
 def main_loop(assembly: str, mnemonic: str) -> list[str]:
     """The lines of the innermost loop with the most of `mnemonic`, or all lines if no loop has it."""
-    lines = [line.strip() for line in assembly.splitlines()]
+    lines = [line.strip().removeprefix("{vex}\t") for line in assembly.splitlines()]
     is_wanted = re.compile(re.escape(mnemonic).replace("231", r"\d+")).match  # LLVM picks an FMA's operand order
     labels: dict[str, int] = {}
     loops = []

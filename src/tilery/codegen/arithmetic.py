@@ -17,6 +17,19 @@ def divide(out: Writer, op: Op) -> Operand:
     left, right = out[op.operands[0]], out[op.operands[1]]
     if type.format.is_float:
         return out.binary("fdiv", left, right)
+    zero, one = literal(type, 0), literal(type, 1)
+    if isinstance(divisor, int) and divisor > 0:
+        return _floor_divide(out, op, left, right)
+    # The CPU would trap on a divisor of 0, and on -1 with the most negative dividend.
+    by_zero = out.compare("icmp eq", right, zero, type.width)
+    if type.format.kind == "signed":
+        negates = out.compare("icmp eq", right, literal(type, -1), type.width)
+        left, right = out.select(negates, out.binary("sub", zero, left), left), out.select(negates, one, right)
+    return _floor_divide(out, op, out.select(by_zero, zero, left), out.select(by_zero, one, right))
+
+
+def _floor_divide(out: Writer, op: Op, left: Operand, right: Operand) -> Operand:
+    type, divisor = op.results[0].type, op.operands[1].literal
     if type.format.kind == "unsigned":
         return out.binary("udiv" if op.name == "div" else "urem", left, right)
     if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:

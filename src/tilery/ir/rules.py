@@ -141,7 +141,7 @@ def _mma(types: Types, instruction: Instruction) -> Type:
 PURE: dict[str, Rule] = {
     # Integers wrap. min and max give their second operand if either is NaN.
     **dict.fromkeys(("add", "sub", "mul", "min", "max"), _numbers),
-    "div": _numbers,  # integers round toward minus infinity, as in Python; the divisor must not be zero
+    "div": _numbers,  # integers round toward minus infinity, and give 0 for a divisor of 0, as in NumPy
     "mod": _alike(2, _is_integer, "an integer"),
     "fma": _alike(3, _is_real, "f32 or f64"),
     **dict.fromkeys(("abs", "neg", "sqrt"), _alike(1, _is_real, "f32 or f64")),

@@ -11,7 +11,7 @@ from tilery.lang.tile import Tile, fma, maximum, minimum, where
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with an exponent is exact
 _LN2_LOW = 1.4286068203094173e-06
 _EXP_DEGREE = {f32: 7, f64: 13}
-_TAIL_DEGREE = {f32: 8, f64: 22}
+_TAIL_DEGREE = {f32: 9, f64: 22}
 _TAIL_SCALE = 0.25
 
 
@@ -60,15 +60,16 @@ def normal_cdf(x: Tile) -> Tile:
 
 @cache
 def _tail_coefficients(format: Format) -> list[float]:
-    """The tail beyond |x|, divided by t exp(-x^2 / 2), is smooth in t. Interpolate it at Chebyshev's points."""
-    import numpy as np
+    """The tail beyond |x|, divided by t exp(-x^2 / 2), is smooth in t. Fit it at Chebyshev's points."""
     from numpy.polynomial import chebyshev
 
     def smooth(point: float) -> float:
         t = (point + 1) / 2
         return _scaled_erfc((1 / t - 1) / _TAIL_SCALE / math.sqrt(2)) / (2 * t)
 
-    return [*map(float, chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(smooth), _TAIL_DEGREE[format])))]
+    points = chebyshev.chebpts1(100)
+    fit = chebyshev.chebfit(points, [*map(smooth, points)], _TAIL_DEGREE[format])
+    return [*map(float, chebyshev.cheb2poly(fit))]
 
 
 def _scaled_erfc(z: float) -> float:

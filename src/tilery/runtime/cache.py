@@ -10,6 +10,7 @@ from tilery.codegen import LLVM_VERSION
 
 MOST_ENTRIES = 2000
 _DIGEST_BYTES = 32
+_KEY_DIGITS = 40
 
 
 def read(description: str) -> bytes | None:
@@ -39,10 +40,10 @@ def write(description: str, code: bytes) -> None:
 
 
 def _trim(folder: Path) -> None:
-    entries = [entry for entry in os.scandir(folder) if entry.name.endswith(".kernel")]
+    entries = list(folder.glob("[0-9a-f]" * _KEY_DIGITS + "*.kernel"))  # the folder may hold users' files too
     if len(entries) > MOST_ENTRIES:
         for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[: -MOST_ENTRIES // 2]:
-            Path(entry).unlink(missing_ok=True)
+            entry.unlink(missing_ok=True)
 
 
 def _folder() -> Path:
@@ -58,7 +59,7 @@ def _digest(key: str, code: bytes) -> bytes:
 
 
 def _key(description: str) -> str:
-    return hashlib.sha256(f"{_source_digest()} {LLVM_VERSION} {description}".encode()).hexdigest()[:40]
+    return hashlib.sha256(f"{_source_digest()} {LLVM_VERSION} {description}".encode()).hexdigest()[:_KEY_DIGITS]
 
 
 @cache

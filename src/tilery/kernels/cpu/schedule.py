@@ -122,9 +122,10 @@ def _register_tile(
     m: int, path: Path, instruction: Instruction, target: Target, schedule: Schedule
 ) -> tuple[tuple[int, ...], int]:
     together = instruction.m
+    few = m <= 2 and not schedule.rows
     if path == "dot":
-        tallest, width = (m, 8 // m) if m <= 2 else (4, target.registers // 8)
-    elif m <= 2 and path != "staged":
+        tallest, width = (m, 8 // m) if few else (4, target.registers // 8)
+    elif few and path != "staged":
         # Eight independent sums hide the instruction's latency, and several panels at once stream faster.
         tallest, width = round_up(m, together), max(8 // m * instruction.n, panel_width(target, instruction.c.format))
     else:

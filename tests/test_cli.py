@@ -1,0 +1,85 @@
+"""The commands `run`, `compile` and `targets`."""
+
+import json
+import sys
+
+import pytest
+
+from tilery import cli
+from tilery.cli import trial
+
+
+@pytest.fixture
+def tilery(monkeypatch, capsys):
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tilery", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_run_with_no_options(tilery):
+    code, out, _ = tilery("run")
+    assert code == 0
+    assert out.count(" ok ") == len(cli.run.SHOWCASE)
+    assert "hardware" in out
+
+
+@pytest.mark.parametrize(
+    "options", ["--a bf16 --bias --activation gelu", "--a u8 --b i8", "--b f64", "--a i8 --out f16"]
+)
+def test_run_as_json(tilery, options):
+    code, out, _ = tilery(f"run -m 5 -n 33 -k 70 {options} --json")
+    (outcome,) = json.loads(out)
+    assert (code, outcome["passed"], outcome["ran_on"]) == (0, True, "hardware")
+    assert outcome["product"].startswith("5x33x70")
+
+
+def test_a_wrong_result_exits_1(tilery, monkeypatch):
+    right = trial.matmul
+    monkeypatch.setattr(trial, "matmul", lambda *operands, **options: right(*operands, **options) * 1.001)
+    code, out, _ = tilery("run -m 9 -n 9 -k 9")
+    assert code == 1
+    assert "FAILED" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run --a f17", "unknown element type"),
+        ("run -m 0", "m must be"),
+        ("run -m 99999999 -n 99999999", "run takes matrices"),
+        ("run --activation tanh", "unknown activation"),
+        ("compile --target nope", "unknown target"),
+        ("compile -m 8 --emit asm -o /proc/none/x", "cannot write"),
+        ("compile --emit pdf", "pdf"),
+    ],
+)
+def test_a_refusal_exits_2(tilery, line, message):
+    code, out, errors = tilery(line)
+    assert (code, out) == (2, "")
+    assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("emit", "text"),
+    [("ir", "mma[sdot"), ("llvm", "@llvm.aarch64.neon.sdot"), ("asm", "\tsdot\t"), ("report", "spills")],
+)
+def test_compile(tilery, emit, text):
+    code, out, _ = tilery(f"compile --target graviton2 --a i8 -m 12 --emit {emit}")
+    assert code == 0
+    assert text in out
+
+
+def test_compile_to_a_file(tilery, tmp_path):
+    assert tilery(f"compile -m 1 --emit object -o {tmp_path}/k.o")[0] == 0
+    assert (tmp_path / "k.o").read_bytes().startswith(b"\x7fELF")
+
+
+def test_targets(tilery):
+    assert "mi300x" in tilery("targets")[1]
+    runs_here = {row["name"]: row["runs_here"] for row in json.loads(tilery("targets --json")[1])}
+    assert runs_here["host"]
+    assert runs_here["haswell"] != runs_here["cortex-a72"]

@@ -1,0 +1,206 @@
+"""Layouts, the IR and the tile language."""
+
+import operator
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import bfloat16, random, run_kernel
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tilery import TileryError, catalog, formats
+from tilery import lang as tl
+from tilery.codegen import to_llvm
+from tilery.codegen.emitter import EMITTERS
+from tilery.ir import format_function, rules
+from tilery.layout import Layout
+
+HASWELL = catalog.named_target("haswell")
+
+
+def traced(body, target=HASWELL):
+    return tl.trace(body, target, {"p": tl.pointer, "n": tl.i64}, "test")
+
+
+def elementwise(function, result_type, *inputs):
+    out, layout = np.zeros(len(inputs[0]), result_type), Layout.vectors((8,), 8)
+
+    def body(to, *views):
+        for at in tl.range(0, len(out), 8):
+            tl.store(to[at:], function(*(tl.load(view[at:], layout, True) for view in views)), True)
+
+    run_kernel(body, out, *inputs)
+    return out
+
+
+@pytest.mark.parametrize("format", [each for each in formats.BY_DTYPE.values() if each.is_float])
+def test_format_records_agree_with_ml_dtypes(format):
+    info = ml_dtypes.finfo(np.dtype(format.dtype))
+    assert (format.bits, format.max, format.quantum) == (info.bits, float(info.max), float(info.smallest_subnormal))
+
+
+@st.composite
+def layouts(draw, shape):
+    digits = [(2, axis, 2**bit) for axis, extent in enumerate(shape) for bit in range(extent.bit_length() - 1)]
+    digits = draw(st.permutations(digits))
+    cut = draw(st.integers(0, 3))
+    return Layout.of(shape, element=digits[:cut], register=digits[cut:])
+
+
+@settings(max_examples=30)
+@given(layouts((4, 8)), layouts((4, 8)), st.sampled_from([np.float32, np.int8, np.float16]), st.integers(0, 9))
+def test_any_layout_loads_converts_and_stores(first, second, dtype, columns):
+    source, out = np.asfortranarray(random((3, columns), dtype)), np.full((5, 9), 7, dtype)
+    run_kernel(lambda x, y: tl.store(y[:4, :7], tl.load(x, first, True).relayout(second), True), source, out)
+    expected = np.full((5, 9), 7, dtype)
+    expected[:4, :7] = 0
+    expected[:3, : min(columns, 7)] = source[:, :7]
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_a_layout_must_cover_its_shape_once():
+    with pytest.raises(TileryError, match="exactly once"):
+        Layout.of((4,), element=[(2, 0, 1), (2, 0, 1)])
+
+
+def test_a_transpose_takes_n_log_n_shuffles():
+    def body(p, n):
+        view, layout = tl.View(p, tl.f32, (8, 8), (n, 4)), Layout.vectors((8, 8), 8)
+        tl.store(view, tl.load(view, layout).T)
+
+    assert sum(op.name == "shuffle" for op in traced(body).body.walk()) == 24
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.int64])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "and_", "or_", "xor"])
+def test_integer_operations_match_numpy_folded_or_not(name, dtype):
+    function, x, y = getattr(operator, name), random((50,), dtype), random((50,), dtype, 1) | 1
+    np.testing.assert_array_equal(elementwise(function, dtype, x, y), function(x, y))
+    for constant in (1, 8, 7):
+        np.testing.assert_array_equal(
+            elementwise(lambda x, c=constant: function(x, c), dtype, x), function(x, constant)
+        )
+        folded = elementwise(lambda t, c=constant: function(tl.full(t.layout, int(x[0]), t.format), c), dtype, x)
+        assert folded[0] == function(x, constant)[0]
+
+
+@pytest.mark.parametrize("narrow", [bfloat16, np.float16])
+def test_every_16_bit_code_widens_and_every_tie_rounds_to_even(narrow):
+    codes = np.arange(65536, dtype=np.uint16).view(narrow)
+    wide = elementwise(lambda x: x.to(tl.f32), np.float32, codes)
+    np.testing.assert_array_equal(wide, codes.astype(np.float32))
+    with np.errstate(all="ignore"):
+        ties = ((wide[:-1].astype(np.float64) + wide[1:]) / 2).astype(np.float32)
+        near = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), wide])
+        expected = near.astype(narrow)
+    got = elementwise(lambda x: x.to(formats.element(narrow)), narrow, near)
+    np.testing.assert_array_equal(got.astype(np.float32), expected.astype(np.float32))
+
+
+def test_f64_rounds_to_16_bits_once():
+    x = np.array([1 + 2**-8 + 2**-40, 1 + 3 * 2**-8 - 2**-40, 1e300, -1e-300])
+    assert elementwise(lambda x: x.to(tl.bf16), bfloat16, x).tolist() == [1 + 2**-7, 1 + 2**-7, np.inf, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_exp(dtype):
+    reach = np.log(np.finfo(dtype).max)
+    x = np.concatenate([np.linspace(-1.3 * reach, 1.1 * reach, 9999), [np.nan, np.inf, -np.inf]]).astype(dtype)
+    with np.errstate(over="ignore"):
+        expected = np.exp(x.astype(np.float64)).astype(dtype)
+    info = np.finfo(dtype)
+    np.testing.assert_allclose(elementwise(tl.exp, dtype, x), expected, 2 * info.eps, info.smallest_subnormal)
+
+
+def test_variables_pass_through_nested_loops_and_branches():
+    def collatz_steps(out):
+        total = tl.Variable(0)
+        for start in tl.range(1, 30):
+            x = tl.Variable(start)
+            for _ in tl.while_(lambda x=x: x.value != 1):
+                odd = x.value % 2 == 1
+                with tl.when(odd):
+                    x.value = 3 * x.value + 1
+                with tl.when(~odd):
+                    x.value //= 2
+                total.value += 1
+        tl.poke(out.pointer, total.value)
+
+    def steps(x):
+        return 0 if x == 1 else 1 + steps(3 * x + 1 if x % 2 else x // 2)
+
+    out = np.zeros(1, np.int64)
+    run_kernel(collatz_steps, out)
+    assert out[0] == sum(map(steps, range(1, 30)))
+
+
+def test_the_printer_shows_folded_and_shared_operations():
+    def body(p, n):
+        with tl.when(tl.scalar(2) > 3):
+            tl.poke(p, 1)
+        for i in tl.range(n):
+            tl.poke(p + (i * 8 + 0), i * 8 + (tl.scalar(2) + 3))
+
+    assert format_function(traced(body)).splitlines() == [
+        "kernel test(%p: ptr, %n: i64) on haswell {",
+        "  for 0, %n, 1 (%2: i64) {",
+        "    %3: i64 = mul %2, 8",
+        "    %4: ptr = offset %p, %3",
+        "    %5: i64 = add %3, 5",
+        "    store %5, %4",
+        "  }",
+        "}",
+    ]
+
+
+def test_every_operation_has_a_rule_and_an_emitter():
+    assert set(EMITTERS) == set(rules.RULES) | set(rules.CONTROL)
+
+
+def _escapes(p, n):
+    for i in tl.range(n):
+        last = i + 1
+    tl.poke(p, last)
+
+
+def _breaks(p, n):
+    for _ in tl.range(n):
+        break
+
+
+def _foreign_instruction(p, n):
+    instruction = next(each for each in catalog.instructions(catalog.named_target("znver5")) if each.c.width == 16)
+    a, b = (tl.full(each.layout, 0, each.format) for each in (instruction.a, instruction.b))
+    tl.mma(a, b, tl.accumulator(instruction, 1, 16), instruction)
+
+
+def _straddles(p, n):
+    view = tl.View(p, tl.f32, (64,), (8,), (tl.Blocking(8, 4),))
+    tl.load(view[n:], Layout.vectors((4,), 4))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (_escapes, "carry it out in a Variable"),
+        (_breaks, "break or return"),
+        (_foreign_instruction, "haswell"),
+        (_straddles, "straddle"),
+        (lambda p, n: n + tl.scalar(1.0), "operands of one type"),
+        (lambda p, n: n + 0.5, "cannot be a constant of type i64"),
+        (lambda p, n: n / 2, "integers take //"),
+        (lambda p, n: tl.scratch(1 << 30), "bytes of scratch memory"),
+        (lambda p, n: [*tl.range(0, n, 0)], "step must be positive"),
+        (lambda p, n: n, "a kernel returns nothing"),
+        (lambda p, n: tl.store(tl.View(p, tl.f16, (1,), (2,)), tl.full(Layout((1,)), 1, tl.f32)), "convert it"),
+    ],
+)
+def test_mistakes_never_reach_llvm(body, message):
+    with pytest.raises(TileryError, match=message):
+        to_llvm(traced(body))
+
+
+def test_cpu_operations_are_refused_on_a_gpu():
+    with pytest.raises(TileryError, match="only on CPUs"):
+        to_llvm(traced(lambda p, n: tl.prefetch(p), catalog.named_target("gfx942")))
