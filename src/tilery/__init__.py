@@ -1,21 +1,47 @@
 """Tilery: a compiler for matrix engines."""
 
-from tilery.api.compile import CompiledMatmul, compile_matmul
-from tilery.api.matmul import matmul
-from tilery.api.packed import Packed, pack
-from tilery.errors import TileryError
-from tilery.kernels.cpu.schedule import Schedule
-from tilery.runtime.threads import get_num_threads, set_num_threads
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tilery.errors import TileryError as TileryError
+
+if TYPE_CHECKING:
+    from tilery.api.compile import CompiledMatmul as CompiledMatmul
+    from tilery.api.compile import compile_matmul as compile_matmul
+    from tilery.api.explain import explain as explain
+    from tilery.api.instructions import assemble as assemble
+    from tilery.api.instructions import disassemble as disassemble
+    from tilery.api.instructions import instruction as instruction
+    from tilery.api.instructions import instructions as instructions
+    from tilery.api.matmul import matmul as matmul
+    from tilery.api.packed import Packed as Packed
+    from tilery.api.packed import pack as pack
+    from tilery.kernels.cpu.schedule import Schedule as Schedule
+    from tilery.runtime.threads import get_num_threads as get_num_threads
+    from tilery.runtime.threads import set_num_threads as set_num_threads
 
 __version__ = "0.1.0"
-__all__ = [
-    "CompiledMatmul",
-    "Packed",
-    "Schedule",
-    "TileryError",
-    "compile_matmul",
-    "get_num_threads",
-    "matmul",
-    "pack",
-    "set_num_threads",
-]
+
+# Each name is imported when it is first used, so that looking up an instruction loads neither NumPy nor LLVM.
+_EXPORTS = {
+    "api.compile": ("CompiledMatmul", "compile_matmul"),
+    "api.explain": ("explain",),
+    "api.instructions": ("assemble", "disassemble", "instruction", "instructions"),
+    "api.matmul": ("matmul",),
+    "api.packed": ("Packed", "pack"),
+    "kernels.cpu.schedule": ("Schedule",),
+    "runtime.threads": ("get_num_threads", "set_num_threads"),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = ["TileryError", *_HOMES]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilery' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"tilery.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -8,7 +8,7 @@ from typing import Literal
 
 from tilery.errors import unknown
 
-Kind = Literal["float", "signed", "unsigned", "bool", "pointer"]
+Kind = Literal["float", "signed", "unsigned", "bool", "pointer", "opaque"]
 
 # Which codes of a float are not numbers:
 #   ieee    the top exponent holds infinities and NaNs

@@ -29,6 +29,28 @@ class Target:
     scratch_bytes: int = CPU_SCRATCH  # a thread's scratch on a CPU, a workgroup's shared memory on a GPU
     l2_bytes: int = 0
     aliases: tuple[str, ...] = ()
+    workgroup_threads: int = 1  # the most that one workgroup may have
+    register_file_bytes: int = 0  # of one GPU compute unit, which its waves share
+
+    @property
+    def waves(self) -> tuple[int, ...]:
+        """The wave sizes that the chip can run."""
+        return (32, 64) if self.features[0].startswith("rdna") else (self.wave,)
+
+    @property
+    def tuple_alignment(self) -> int:
+        """What the first of several registers in one AMD operand must be a multiple of."""
+        return 2 if self.features[0] in ("cdna2", "cdna3", "cdna4") else 1
+
+    @property
+    def limits(self) -> dict[str, int | tuple[int, ...]]:
+        return {
+            "wave_sizes": self.waves,
+            "registers": self.registers,
+            "register_file_bytes": self.register_file_bytes or self.registers * self.vector_bytes,
+            "shared_memory_bytes": 0 if self.is_cpu else self.scratch_bytes,
+            "workgroup_threads": self.workgroup_threads,
+        }
 
     @property
     def is_cpu(self) -> bool:
@@ -55,7 +77,8 @@ def _cpu(name: str, features: tuple[str, ...], l2_kib: int, *aliases: str) -> Ta
 
 
 def _amd(name: str, family: str, wave: int, registers: int, lds_kib: int, *aliases: str) -> Target:
-    return Target(name, "amd", name, (family,), 16, registers, wave, lds_kib * KIB, aliases=aliases)
+    file_kib = 384 if family.startswith("rdna") else 512
+    return Target(name, "amd", name, (family,), 16, registers, wave, lds_kib * KIB, 0, aliases, 1024, file_kib * KIB)
 
 
 def _nvidia(version: int, shared_kib: int, *aliases: str) -> Target:
@@ -63,7 +86,8 @@ def _nvidia(version: int, shared_kib: int, *aliases: str) -> Target:
     features = tuple(f"sm_{older}" for older in (75, 80, 86, 89, 90, 100, 120) if older <= version)
     # Features with an `a` belong to one chip; its successors do not inherit them.
     own = (f"{name}a",) if version >= 90 else ()
-    return Target(name, "nvidia", (*own, name)[0], features + own, 16, 255, 32, shared_kib * KIB, 0, own + aliases)
+    chip = Target(name, "nvidia", (*own, name)[0], features + own, 16, 255, 32, shared_kib * KIB, 0, own + aliases)
+    return replace(chip, workgroup_threads=1024, register_file_bytes=256 * KIB)
 
 
 TARGETS = {
@@ -99,9 +123,17 @@ TARGETS = {
 
 # Siblings share their family's instructions, but a code object loads only on the chip it names.
 _SIBLINGS = dict.fromkeys(("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"), "gfx1100") | {"sm_87": "sm_80"}
+_SMALL_REGISTER_FILE = ("gfx1102", "gfx1103", "gfx1150")
+
+
+def _sibling(name: str, like: Target) -> Target:
+    file_bytes = 256 * KIB if name in _SMALL_REGISTER_FILE else like.register_file_bytes
+    return replace(like, name=name, processor=name, aliases=(), register_file_bytes=file_bytes)
+
+
 _SPELLINGS = {
     **{alias: target for target in TARGETS.values() for alias in target.aliases},
-    **{name: replace(TARGETS[like], name=name, processor=name, aliases=()) for name, like in _SIBLINGS.items()},
+    **{name: _sibling(name, TARGETS[like]) for name, like in _SIBLINGS.items()},
     **TARGETS,
 }
 
@@ -114,7 +146,7 @@ def named_target(name: str) -> Target:
         raise unknown("target", name, ["host", *TARGETS])
     if not wave or wave == f"wave{target.wave}":
         return target
-    if wave != "wave64" or not target.features[0].startswith("rdna"):
+    if wave != "wave64" or 64 not in target.waves:
         raise TileryError(f"{target.name} has no {wave!r} mode; only RDNA targets choose between wave32 and wave64")
     return _wave64(target)
 

@@ -1,27 +1,44 @@
 """The `tilery` command. A failed check exits 1, and a refusal exits 2."""
 
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 
 import typer
 
-from tilery.cli import compile, run, targets
 from tilery.errors import TileryError
 
-app = typer.Typer(
-    help="A compiler for matrix engines.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(run.run)
-app.command()(compile.compile)
-app.command()(targets.targets)
+# Each command, and the module that has it.
+COMMANDS = {
+    "run": "run",
+    "compile": "compile",
+    "targets": "targets",
+    "instructions": "instructions",
+    "explain": "instructions",
+    "asm": "assembly",
+    "disasm": "assembly",
+}
+
+
+def application(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        help="A compiler for matrix engines.",
+        callback=lambda: None,  # without one, a lone command would not be called by its name
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        app.command()(getattr(import_module(f"tilery.cli.{COMMANDS[name]}"), name))
+    return app
 
 
 def main() -> None:
+    # Only the command that was asked for is imported: some need NumPy and LLVM, which are slow to load.
+    asked = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
-        app()
+        application(asked or COMMANDS)()
     except TileryError as error:
         print(f"tilery: {error}", file=sys.stderr)
         sys.exit(2)

@@ -15,6 +15,7 @@ def targets(as_json: Json = False) -> None:
             "runs_here": can_run(target),
             "features": target.features,
             "aliases": target.aliases,
+            **target.limits,
         }
         for name, target in {"host": host_target(), **TARGETS}.items()
     ]

@@ -42,7 +42,7 @@ def to_llvm(function: Function) -> str:
         f"  ret {result}".rstrip(),
         "}",
     ]
-    lines += [*out.module.values(), f"attributes #0 = {{ {platforms.attributes(target)} }}"]
+    lines += [*out.module.values(), f"attributes #0 = {{ {platforms.attributes(function, out.ptx_version)} }}"]
     return "\n".join([*lines, *platforms.module_flags(target), ""])
 
 
@@ -62,7 +62,8 @@ def _emit_cpu_kernel(out: Writer, function: Function) -> list[Operand]:
 def _emit_block(out: Writer, block: Block) -> None:
     for op in just_in_time(block.ops) if out.target.is_cpu else block.ops:
         if result := EMITTERS[op.name](out, op):
-            out.operands[op.results[0]] = pinned(out, result) if op.name == "mma" and out.target.is_cpu else result
+            in_vectors = op.name == "mma" and out.target.is_cpu and op.detail.unit != "tiles"
+            out.operands[op.results[0]] = pinned(out, result) if in_vectors else result
 
 
 def _loop(out: Writer, op: Op, enter: Operand | None, firsts: Sequence[Value]) -> None:
@@ -153,6 +154,9 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "bitcast": arithmetic.bitcast,
     "shuffle": arithmetic.shuffle,
     "mma": matrix.mma,
+    "tile_zero": matrix.tile_zero,
+    "tile_load": matrix.tile_load,
+    "tile_store": matrix.tile_store,
     "offset": memory.offset,
     "load": memory.load,
     "store": memory.store,

@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite
 
 from tilery.catalog import Target
-from tilery.codegen.platforms import PLATFORMS, processor_and_features
+from tilery.codegen.platforms import PLATFORMS, module_features, processor_and_features
 
 LLVM_VERSION = f"llvmlite {llvmlite.__version__}"  # each release pins one LLVM
 
@@ -28,10 +28,10 @@ def _llvm() -> Any:
     return binding
 
 
-def _new_machine(target: Target) -> Any:
+def _new_machine(target: Target, asked: str = "") -> Any:
     processor, features = processor_and_features(target)
     backend = _llvm().Target.from_triple(PLATFORMS[target.architecture].triple)
-    machine = backend.create_target_machine(processor, features, opt=2, reloc="pic", codemodel="default")
+    machine = backend.create_target_machine(processor, asked or features, opt=2, reloc="pic", codemodel="default")
     machine.set_asm_verbosity(True)  # the comments mark spills
     return machine
 
@@ -39,22 +39,22 @@ def _new_machine(target: Target) -> Any:
 _machine = cache(_new_machine)
 
 
-def _parse(text: str, target: Target, context: Any) -> Any:
-    module = _llvm().parse_assembly(text, context)
-    module.data_layout = str(_machine(target).target_data)
-    module.verify()
-    return module
+def _emit(text: str, target: Target, what: str) -> Any:
+    # The module must go before its context does, even if it fails to verify.
+    with _lock, _llvm().create_context() as context, _llvm().parse_assembly(text, context) as module:
+        machine = _machine(target, module_features(text, target))
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        return getattr(machine, f"emit_{what}")(module)
 
 
 def to_object(text: str, target: Target) -> bytes:
     """A relocatable ELF object. The builder has done the middle end's work, so no passes run."""
-    with _lock, _llvm().create_context() as context, _parse(text, target, context) as module:
-        return bytes(_machine(target).emit_object(module))
+    return bytes(_emit(text, target, "object"))
 
 
 def to_assembly(text: str, target: Target) -> str:
-    with _lock, _llvm().create_context() as context, _parse(text, target, context) as module:
-        return str(_machine(target).emit_assembly(module))
+    return str(_emit(text, target, "assembly"))
 
 
 def load(code: bytes, name: str, target: Target) -> int:

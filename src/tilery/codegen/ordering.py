@@ -1,7 +1,7 @@
 """The order of a block's operations on a CPU, where registers are few and the core reorders by itself."""
 
 from tilery.codegen.writer import Operand, Writer
-from tilery.ir import Op
+from tilery.ir import Op, Value
 from tilery.ir.rules import PURE
 
 
@@ -17,21 +17,20 @@ def just_in_time(ops: list[Op]) -> list[Op]:
     Tile code loads whole operands and then multiplies them, which would need more registers than there are.
     """
     ordered: list[Op] = []
-    waiting: dict[Op, None] = {}
+    waiting: dict[Value, Op] = {}  # by result: the loads of a kernel's parameters are nobody's source
 
     def place(op: Op) -> None:
         for operand in op.operands:
-            if operand.source in waiting:
-                del waiting[operand.source]
-                place(operand.source)
+            if operand in waiting:
+                place(waiting.pop(operand))
         ordered.append(op)
 
     for op in ops:
         if op.name in PURE or op.name == "load":
-            waiting[op] = None
+            waiting[op.results[0]] = op
         elif op.name in ("mma", "prefetch"):
             place(op)
         else:
-            ordered += [*waiting, op]
+            ordered += [*waiting.values(), op]
             waiting.clear()
-    return [*ordered, *waiting]
+    return [*ordered, *waiting.values()]

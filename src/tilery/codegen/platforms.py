@@ -1,8 +1,10 @@
 """What differs between architectures, apart from their instructions."""
 
+import re
 from typing import NamedTuple
 
 from tilery.catalog import Target
+from tilery.ir import Function
 
 
 class Platform(NamedTuple):
@@ -20,6 +22,16 @@ PLATFORMS = {
         "nvptx64-nvidia-cuda", "ptx_kernel ", "llvm.nvvm.read.ptx.sreg.ctaid.x", "llvm.nvvm.read.ptx.sreg.tid.x"
     ),
 }
+_FIRST_PTX = {
+    "sm_75": 65,
+    "sm_80": 70,
+    "sm_86": 71,
+    "sm_87": 74,
+    "sm_89": 78,
+    "sm_90a": 80,
+    "sm_100a": 86,
+    "sm_120a": 87,
+}
 
 
 def processor_and_features(target: Target) -> tuple[str, str]:
@@ -32,13 +44,22 @@ def processor_and_features(target: Target) -> tuple[str, str]:
     return target.processor, ""
 
 
-def attributes(target: Target) -> str:
+def attributes(function: Function, ptx_version: int) -> str:
+    target, threads = function.target, function.threads
     if target.is_cpu:
         bits = target.vector_bytes * 8
         return f'nounwind "tune-cpu"="{target.processor}" "prefer-vector-width"="{bits}"'
     if target.architecture == "amd":
-        return f'nounwind convergent "amdgpu-flat-work-group-size"="{target.wave},{target.wave}"'
-    return f'nounwind convergent "nvvm.reqntid"="{target.wave}"'
+        return f'nounwind convergent "amdgpu-flat-work-group-size"="{threads},{threads}"'
+    # An old driver refuses newer PTX, so a kernel asks for no more than its target and its instructions need.
+    version = max(ptx_version, _FIRST_PTX[target.processor])
+    return f'nounwind convergent "nvvm.reqntid"="{threads}" "target-features"="+ptx{version}"'
+
+
+def module_features(text: str, target: Target) -> str:
+    """Features that a module asks for, but that LLVM heeds only if the whole machine has them."""
+    asked = re.findall(r'"target-features"="(\+ptx\d+)"', text) if target.architecture == "nvidia" else []
+    return max(asked, default="")
 
 
 def module_flags(target: Target) -> list[str]:

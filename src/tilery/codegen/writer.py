@@ -24,7 +24,7 @@ class Operand(NamedTuple):
 
 def scalar_type(format: Format) -> str:
     # Narrow floats travel as integers: LLVM would widen them, element by element, on many CPUs.
-    return _SCALARS.get(format) or f"i{format.bits}"
+    return _SCALARS.get(format) or ("x86_amx" if format.kind == "opaque" else f"i{format.bits}")
 
 
 def vector_type(scalar: str, width: int) -> str:
@@ -62,6 +62,7 @@ class Writer:
         self.module: dict[str, str] = {}  # declarations and helpers, by name
         self.operands: dict[Value, Operand] = {}
         self.label = "entry"
+        self.ptx_version = 0  # the newest that an instruction has needed
         self._count = 0
 
     def __getitem__(self, value: Value) -> Operand:

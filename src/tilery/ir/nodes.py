@@ -64,6 +64,11 @@ class Function:
     body: Block
     is_kernel: bool = True
     scratch_bytes: int = 0
+    waves: int = 1  # in each program
+
+    @property
+    def threads(self) -> int:
+        return self.waves * self.target.wave
 
 
 def constant(type: Type, literal: Any) -> Value:

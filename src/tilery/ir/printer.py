@@ -31,6 +31,7 @@ def format_function(function: Function) -> str:
 
     kind = "kernel" if function.is_kernel else "function"
     scratch = f" scratch {function.scratch_bytes}" if function.scratch_bytes else ""
+    scratch += f" waves {function.waves}" if function.waves > 1 else ""
     lines.append(f"{kind} {function.name}({defined(function.body.params)}) on {function.target.name}{scratch} {{")
     add_block(function.body, "  ")
     return "\n".join([*lines, "}", ""])

@@ -7,9 +7,9 @@ A rule takes the operands' types and the operation's detail, and returns the res
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilery.catalog import Instruction
 from tilery.errors import TileryError
 from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer
+from tilery.ir import matrix_rules
 from tilery.ir.nodes import Type
 
 Types = Sequence[Type]
@@ -78,6 +78,7 @@ def _compare(types: Types, predicate: str) -> Type:
 def _select(types: Types, _: Any) -> Type:
     need(len(types) == 3 and types[1] == types[2], "a condition and two values of one type")
     need(types[0] in (FLAG, Type(boolean, types[1].width)), "a bool condition, scalar or as wide as the values")
+    need(types[1].format.kind != "opaque", "values that are not in a matrix engine")
     return types[1]
 
 
@@ -100,6 +101,7 @@ def _bitcast(types: Types, to: Format) -> Type:
 
 def _shuffle(types: Types, indices: tuple[int, ...]) -> Type:
     need(len(types) in (1, 2) and types[0].format is types[-1].format, "one or two operands of one format")
+    need(types[0].format.kind != "opaque", "values that are not in a matrix engine")
     need(bool(indices) and min(indices) >= 0, "indices from 0")
     need(max(indices) < sum(type.width for type in types), "indices within the operands")
     return Type(types[0].format, len(indices))
@@ -130,13 +132,6 @@ def _call(types: Types, result: Format) -> Type:
     return Type(result)
 
 
-def _mma(types: Types, instruction: Instruction) -> Type:
-    wanted = [Type(fragment.format, fragment.width) for fragment in (instruction.a, instruction.b, instruction.c)]
-    if list(types) != wanted:
-        raise TileryError(f"needs fragments {wanted} for {instruction.name}")
-    return wanted[2]
-
-
 # Operations without effects, which the builder shares between their uses.
 PURE: dict[str, Rule] = {
     # Integers wrap. min and max give their second operand if either is NaN.
@@ -160,7 +155,11 @@ PURE: dict[str, Rule] = {
 
 RULES: dict[str, Rule] = {
     **PURE,
-    "mma": _mma,  # never shared: on a GPU the whole wave must reach it together
+    "mma": matrix_rules.mma,  # never shared: on a GPU the whole wave must reach it together
+    # An AMX tile register is 16 rows of 64 bytes. Loops and branches carry it, and only these and mma take it.
+    "tile_zero": matrix_rules.tile_zero,
+    "tile_load": matrix_rules.tile_load,
+    "tile_store": matrix_rules.tile_store,
     # Any alignment. With a count, only that many leading elements are touched; the rest load as zero.
     "load": _load,
     "store": _store,

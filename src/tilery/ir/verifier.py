@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from tilery.catalog import instructions
 from tilery.errors import TileryError
+from tilery.ir.matrix_rules import TILE_OPERATIONS, verify_mma, verify_tiles
 from tilery.ir.nodes import Block, Function, Op, Type, Value
 from tilery.ir.rules import CONTROL, CPU_ONLY, FLAG, INDEX, result_type
 
@@ -21,6 +21,11 @@ def verify(function: Function) -> None:
         raise TileryError(f"{target.name} runs only kernels")
     if len(function.body.yields) > (not function.is_kernel):
         raise TileryError("a kernel returns nothing, and any other function at most one scalar")
+    if not (isinstance(function.waves, int) and 0 < function.threads <= target.workgroup_threads):
+        most = target.workgroup_threads // target.wave
+        raise TileryError(f"a program on {target.name} has from 1 to {most} waves, not {function.waves!r}")
+    if any(each.type.format.kind == "opaque" for each in (*function.body.params, *function.body.yields)):
+        raise TileryError("a tile register cannot be a parameter or a result; pass a pointer")
     _verify_block(function, function.body, set())
 
 
@@ -45,10 +50,14 @@ def _verify_uses(user: str, values: Iterable[Value], visible: set[Value]) -> Non
     for value in values:
         if value.literal is None and value not in visible:
             raise TileryError(f"{user} uses a {value.type} value outside the loop, branch or kernel that made it")
+        if value.literal is not None and value.type.format.kind == "opaque":
+            raise TileryError(f"{user} uses a constant of type {value.type}; make it with tile_zero or tile_load")
 
 
 def _verify_plain(function: Function, op: Op) -> None:
     target = function.target
+    if op.name == "mma":
+        verify_mma(function, _types(op.operands), op.detail)
     result = result_type(op.name, _types(op.operands), op.detail)
     if _types(op.results) != ([result] if result else []):
         raise TileryError(f"{op.name} gives {result}, not {_types(op.results)}")
@@ -56,9 +65,8 @@ def _verify_plain(function: Function, op: Op) -> None:
         raise TileryError(f"{op.name} exists only on CPUs, not on {target.name}")
     if op.name in ("program", "lane", "scratch") and not function.is_kernel:
         raise TileryError(f"{op.name} exists only in kernels")
-    if op.name == "mma" and not op.detail.runs_on(target):
-        names = ", ".join(dict.fromkeys(each.name for each in instructions(target))) or "none"
-        raise TileryError(f"{target.name} does not have {op.detail!r}; the catalog lists for it: {names}")
+    if op.name in TILE_OPERATIONS:
+        verify_tiles(target, op.name)
 
 
 def _verify_control(op: Op, body: Block) -> None:

@@ -9,7 +9,7 @@ from tilery import catalog
 from tilery import lang as tl
 from tilery.catalog import Instruction, Target
 from tilery.errors import TileryError
-from tilery.formats import Format, bf16, f32, f64, i32
+from tilery.formats import Format, bf16, f32, f64, i32, tf32
 
 
 class Engine(NamedTuple):
@@ -49,6 +49,8 @@ def choose_engine(
 
     engines = []
     for each in catalog.instructions(target):
+        if not each.is_plain or each.a.format is tf32:  # the kernels cannot yet feed the others
+            continue
         if each.c.format is not sum_format(a, b) or each.along_k != along_k or not takes(each.a.format, a):
             continue
         if takes(each.b.format, b):

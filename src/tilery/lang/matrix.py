@@ -4,9 +4,11 @@ from itertools import product
 
 from tilery.catalog import Instruction
 from tilery.errors import TileryError
+from tilery.ir import Type
+from tilery.ir.matrix_rules import verify_mma
 from tilery.lang.context import builder
 from tilery.lang.shuffling import gather
-from tilery.lang.tile import Tile, full
+from tilery.lang.tile import Tile, full, round_up
 from tilery.layout import Layout
 
 
@@ -25,6 +27,7 @@ def mma(a: Tile, b: Tile, total: Tile, instruction: Instruction) -> Tile:
         or total.shape[:2] != (a.shape[0], b.shape[1])
     ):
         raise TileryError(f"cannot add a {a.shape} by {b.shape} product to a {total.shape} tile")
+    _check(instruction, a, b, total)
     given, a = a, a.relayout(instruction.a.layout.tiled(a.shape))
     b = b.relayout(instruction.b.layout.tiled(b.shape))
     total = total.relayout(instruction.c.layout.tiled(total.shape))
@@ -37,6 +40,18 @@ def mma(a: Tile, b: Tile, total: Tile, instruction: Instruction) -> Tile:
         operands = a.values[i * depth + k], b.values[k * columns + j], sums[i * columns + j]
         sums[i * columns + j] = builder().value("mma", *operands, detail=instruction)
     return Tile(total.layout, sums)
+
+
+def _check(instruction: Instruction, *tiles: Tile) -> None:
+    if not (isinstance(instruction, Instruction) and instruction.is_plain):
+        raise TileryError(f"mma repeats one dense product of whole-byte vectors; use issue for {instruction!r}")
+    fragments = instruction.a, instruction.b, instruction.c
+    types = [Type(tile.format, fragment.width) for tile, fragment in zip(tiles, fragments, strict=True)]
+    verify_mma(builder().function, types, instruction)
+    shape, steps = (*tiles[2].shape[:2], tiles[0].shape[1]), (instruction.m, instruction.n, instruction.k)
+    if any(size % step for size, step in zip(shape, steps, strict=True)):
+        padded = tuple(map(round_up, shape, steps))
+        raise TileryError(f"the shape {shape} is not a multiple of {instruction.name}'s {steps}; {padded} would work")
 
 
 def sum(tile: Tile, axis: int, layout: Layout) -> Tile:

@@ -116,7 +116,7 @@ def _at_lane(view: View, layout: Layout) -> View:
     dims = layout.along("lane")
     if not dims:
         return view
-    if layout.size("lane") != target().wave:
+    if layout.size("lane") not in (target().wave, builder().function.threads):
         raise TileryError(f"this layout spans {layout.size('lane')} lanes, but {target().name} has {target().wave}")
     lane = lane_id()
     starts: list[Tile | int] = [0] * len(layout.shape)

@@ -10,10 +10,16 @@ from tilery.lang.tile import Tile, round_up, wrap
 
 
 def trace(
-    body: Callable[..., object], target: Target, params: dict[str, Format], name: str, is_kernel: bool = True
+    body: Callable[..., object],
+    target: Target,
+    params: dict[str, Format],
+    name: str,
+    is_kernel: bool = True,
+    waves: int = 1,
 ) -> Function:
     """Run `body` with a scalar tile for each of `params`, passed by name, and give the IR that it emitted."""
     active = Builder(name, target, params, is_kernel)
+    active.function.waves = waves
     token = ACTIVE.set(active)
     try:
         result = body(**dict(zip(params, map(wrap, active.function.body.params), strict=True)))
@@ -29,11 +35,12 @@ def target() -> Target:
 
 
 def program_id() -> Tile:
-    """Which program of the grid this is. A program is one wave on a GPU, and one task on a CPU."""
+    """Which program of the grid this is. A program is one workgroup on a GPU, and one task on a CPU."""
     return wrap(builder().value("program"))
 
 
 def lane_id() -> Tile:
+    """Which thread of its program this is."""
     return wrap(builder().value("lane"))
 
 

@@ -1,0 +1,60 @@
+"""Single matrix instructions on operands as the hardware holds them, and AMX's tile registers."""
+
+from tilery.catalog import Instruction
+from tilery.errors import TileryError
+from tilery.formats import Format
+from tilery.ir import Value
+from tilery.ir.matrix_rules import verify_mma
+from tilery.lang.context import builder
+from tilery.lang.tile import SCALAR, Tile, scalar, wrap
+from tilery.lang.view import View
+from tilery.layout import Layout
+
+
+def operand_layout(instruction: Instruction, operand: str) -> Layout:
+    """The layout in which `issue` takes an operand. Packed ones are a lanes x registers matrix of u32."""
+    fragment = instruction.operands[instruction.operand(operand)]
+    if fragment.passing == "words":
+        lanes, registers = instruction.lanes, fragment.registers
+        return Layout.of((lanes, registers), lane=[(lanes, 0, 1)], element=[(registers, 1, 1)])
+    return fragment.layout if fragment.passing == "vector" else SCALAR
+
+
+def issue(instruction: Instruction, a: Tile, b: Tile, c: Tile, **others: Tile) -> Tile:
+    """D, from one instruction of any kind. `others` are its `index`, `scale_a` and `scale_b`."""
+    tiles = {"a": a, "b": b, "c": c, **others}
+    if not isinstance(instruction, Instruction):
+        raise TileryError(f"issue needs a record from tilery.instruction, not {type(instruction).__name__}")
+    if set(tiles) != set(instruction.inputs) or not all(isinstance(tile, Tile) for tile in tiles.values()):
+        raise TileryError(f"{instruction.name} takes a tile for each of {', '.join(instruction.inputs)}, and no more")
+    verify_mma(builder().function, [tiles[name].values[0].type for name in instruction.inputs], instruction)
+    values = [tiles[name].relayout(operand_layout(instruction, name)).values[0] for name in instruction.inputs]
+    return Tile(operand_layout(instruction, "D"), [builder().value("mma", *values, detail=instruction)])
+
+
+def tile_zero(format: Format) -> Tile:
+    """An AMX tile register of zeros. Only `issue` and `tile_store` can read it."""
+    return wrap(builder().value("tile_zero", detail=format))
+
+
+def tile_load(view: View) -> Tile:
+    """An AMX tile register, from 16 rows of 64 bytes at the start of `view`."""
+    return wrap(builder().value("tile_load", *_rows(view), detail=view.format))
+
+
+def tile_store(view: View, tile: Tile) -> None:
+    if tile.format.name != f"tile<{view.format}>":
+        raise TileryError(f"tile_store needs a tile register of {view.format} for this view, not {tile.format}")
+    builder().effect("tile_store", tile.value, *_rows(view))
+
+
+def _rows(view: View) -> tuple[Value, Value]:
+    if len(view.shape) != 2 or not isinstance(view.strides[1], int) or view.strides[1] != view.format.bytes:
+        raise TileryError(
+            f"a tile register moves a matrix whose inner stride is one element, {view.format.bytes} bytes"
+        )
+    needed = 16, 64 // view.format.bytes
+    small = any(isinstance(own, int) and own < least for own, least in zip(view.shape, needed, strict=True))
+    if small or any(blocking.size > 1 for blocking in view.blocking):
+        raise TileryError(f"a tile register of {view.format} moves a whole {needed} matrix of an unblocked view")
+    return view.pointer.value, scalar(view.strides[0]).value
