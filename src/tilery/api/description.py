@@ -7,7 +7,6 @@ from typing import Any
 
 from tilery.api.places import table
 from tilery.asm import Statement
-from tilery.asm.amd_forms import form
 from tilery.catalog import Instruction, Support, Target, lookup
 from tilery.catalog.formulas import formulas
 
@@ -70,6 +69,8 @@ def _operand(record: Instruction, name: str, target: Target, written: Mapping[st
     fragment = record.operands[name]
     held = {"descriptor": "shared memory", "tile": "a tile register"}.get(fragment.passing, "registers")
     if target.architecture == "amd":
+        from tilery.asm.amd_forms import form  # only here, because it builds AMD's records
+
         kinds = {slot.name: slot.kinds.replace("gpr", "GPR").split() for slot in form(record, target).slots}
         held = (
             " or ".join(kind if kind == "constant" else kind.upper() for kind in kinds.get(name, ())) or "D's registers"

@@ -1,8 +1,9 @@
 """Text to bytes and back, in LLVM's syntax, for AMD's matrix instructions and AMX's."""
 
+from importlib import import_module
 from types import ModuleType
 
-from tilery.asm import amd, amx, listing
+from tilery.asm import listing
 from tilery.asm.syntax import Statement, read_line
 from tilery.catalog import Target, support
 from tilery.errors import TileryError
@@ -11,10 +12,8 @@ __all__ = ["Statement", "disassemble", "listing", "parse", "statements"]
 
 
 def _dialect(target: Target) -> ModuleType:
-    if target.architecture == "amd":
-        return amd
     if support(target):
-        return amx
+        return import_module("tilery.asm.amx" if target.is_cpu else "tilery.asm.amd")
     why = "NVIDIA does not publish its machine code" if target.architecture == "nvidia" else f"{target.name} lacks AMX"
     raise TileryError(f"{why}; Tilery assembles for AMD's GPUs, sapphirerapids and graniterapids")
 
@@ -49,7 +48,7 @@ def disassemble(data: bytes, target: Target) -> list[str]:
                 raise TileryError(f"the instruction is cut short: it takes {size} bytes, and {len(data) - at} remain")
             again = parse(line, target).data
             # An x86 address has several encodings, so that decoder checks the unused bits itself.
-            if dialect is amd and again != data[at : at + size]:
+            if not target.is_cpu and again != data[at : at + size]:
                 raise TileryError(f"bits are set that `{line}` does not use; it would be {again.hex(' ')}")
         except TileryError as error:
             raise TileryError(f"at byte {at} ({data[at : at + 8].hex(' ')}): {error}") from None

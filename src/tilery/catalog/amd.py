@@ -1,5 +1,7 @@
 """What AMD's matrix instructions share: the layout of a factor, and LLVM's types for registers."""
 
+from functools import cache
+
 from tilery.catalog.operands import Fragment
 from tilery.formats import Format, u4
 from tilery.layout import Layout
@@ -7,6 +9,7 @@ from tilery.layout import Layout
 CALCULATOR = "AMD's matrix instruction calculator"
 
 
+@cache
 def factor(rows: int, k: int, groups: int, run: int, blocks: int = 1) -> Layout:
     """A's layout. A lane holds one row of one block, and `groups` of lanes take turns at runs of K."""
     return Layout.of(

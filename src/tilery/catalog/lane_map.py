@@ -78,6 +78,7 @@ def _panels(record: Instruction, operand: str, heading: str) -> Iterator[Panel]:
 def _headings(record: Instruction) -> dict[str, str]:
     shown = {name: each for name, each in record.operands.items() if each.passing != "descriptor"}
     headings = {name: f"{name}: {each.format}" if name != "index" else name for name, each in shown.items()}
+    headings |= {name: f"{headings[name]}, from bit {bit}" for name in shown if (bit := record.shift(name))}
     if record.d is None:
         headings["D"] = f"C and {headings['D']}"
         del headings["C"]
@@ -100,7 +101,7 @@ def lane_map(record: Instruction) -> str:
     width = MARGIN + max(11 * len(record.name), *(7 * len(line) for line in lines))
     for operand, heading in _headings(record).items():
         for at, panel in enumerate(_panels(record, operand, heading)):
-            if x and (x + panel.width > PAGE or (at == 0 and record.blocks > 4)):
+            if x and (x + panel.width > PAGE or (at == 0 and record.blocks > 1)):
                 x, y, tallest = 0, y + tallest + GAP, 0
             parts.append(f'<g transform="translate({x} {y})">\n{panel.svg}\n</g>')
             x, tallest = x + panel.width + GAP, max(tallest, panel.height)

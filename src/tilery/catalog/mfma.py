@@ -1,6 +1,7 @@
 """MFMA and SMFMAC, the matrix instructions of AMD's CDNA GPUs."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import product
 
 from tilery.catalog import modifiers
@@ -50,6 +51,7 @@ def _factor(each: Format, m: int, k: int, blocks: int = 1) -> Layout:
     return factor(m, k, groups, held // 2 if held * each.bits == 256 else held, blocks)
 
 
+@cache
 def _sums(a: Format, m: int, blocks: int = 1) -> Fragment:
     """A lane holds a column, in runs of four rows (of one in f64). Blocks go across lanes if the rows run out."""
     run = 1 if a is f64 else 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Literal, NamedTuple
 
 from tilery.formats import Format, bf16, f16, f32, i8, i32, u8, u32, u64
@@ -65,6 +66,7 @@ def fragment(format: Format, layout: Layout, span: int = 1, slot: int = 0) -> Fr
     return Fragment(format, layout, "vector" if whole else "words", span, slot)
 
 
+@cache
 def exchanged(layout: Layout) -> Layout:
     """B's layout from A's: rows and columns change places, and blocks stay."""
     dims = tuple(dim._replace(axis=1 - dim.axis) if dim.axis < 2 else dim for dim in layout.dims)
