@@ -135,6 +135,19 @@ def test_the_ptx_version_that_a_record_asks_for_is_enough(target):
         assert codegen.to_binary(codegen.to_llvm(function), function.target).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("target", ["sm_75", "sm_100"])
+def test_llvm_knows_each_intrinsic_that_is_named_but_not_called(target):
+    from llvmlite import binding
+
+    names = {x.intrinsic.name for x in catalog.instructions(named_target(target)) if x.intrinsic.ptx} - {""}
+    assert names
+    for name in names:
+        # LLVM objects to a wrong signature only if it knows the right one.
+        module = f"declare void @{name}()\ndefine void @f() {{ call void @{name}() ret void }}"
+        with pytest.raises(RuntimeError, match="incorrect return type"):
+            binding.parse_assembly(module).verify()
+
+
 def test_ptx_is_no_newer_than_its_instructions_need():
     assert ".version 8.0" in tilery.compile_matmul("sm_90", 64, 64, 64, a="f16").asm
 

@@ -10,7 +10,7 @@ from tilery import asm
 from tilery.api import description
 from tilery.api.instructions import target_from
 from tilery.api.places import Place, places, select
-from tilery.catalog import Instruction, Support, Target, lookup, support
+from tilery.catalog import Instruction, Support, Target, lookup
 from tilery.catalog.lane_map import lane_map
 from tilery.errors import TileryError
 
@@ -79,7 +79,7 @@ def explain(text: str, target: str = "host", *, a: object = None, b: object = No
     if chip.architecture == "nvidia" and "{" in lines[0]:
         name, words = name.partition("{")[0], []  # PTX registers are virtual, so only the mnemonic says anything
     written = _written_modifiers(words)
-    mover = next((each for each in support(chip) if each.name == name.lower()), None)
+    mover = next(iter(lookup.movers(name.lower(), chip)), None)
     if written is not None and not (mover and (words or modifiers or a or b)):
         return Explanation(mover or lookup.find(name, chip, a, b, {**written, **modifiers}), chip)
     if modifiers or a or b:

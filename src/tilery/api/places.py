@@ -33,7 +33,7 @@ def places(record: Instruction, operand: str, written: Mapping[str, str]) -> lis
     operand = record.operand(operand)
     span, signs = record.operands[operand].span, {effect.sign for effect in record.effects(operand)}
     extent = (1, span) if k_axis(operand) else (span, 1)
-    text = written.get(operand) or written.get("D", "r0")  # a sparse instruction's C is its D
+    text = written.get(operand) or written.get("D", "r0")  # where assembly names no C, it is D
     start = re.match(r"([var])\[?(\d+)", text)
 
     def place(cell: Cell) -> Place:

@@ -5,14 +5,14 @@ from types import ModuleType
 
 from tilery.asm import listing
 from tilery.asm.syntax import Statement, read_line
-from tilery.catalog import Target, support
+from tilery.catalog import Target
 from tilery.errors import TileryError
 
 __all__ = ["Statement", "disassemble", "listing", "parse", "statements"]
 
 
 def _dialect(target: Target) -> ModuleType:
-    if support(target):
+    if target.architecture == "amd" or "amx-tile" in target.features:
         return import_module("tilery.asm.amx" if target.is_cpu else "tilery.asm.amd")
     why = "NVIDIA does not publish its machine code" if target.architecture == "nvidia" else f"{target.name} lacks AMX"
     raise TileryError(f"{why}; Tilery assembles for AMD's GPUs, sapphirerapids and graniterapids")

@@ -18,7 +18,7 @@ _FIRST_OPERAND = re.compile(r"[^\s\[]*(\s*\[[^\]]*\])?")
 
 def encode(line: Line, target: Target) -> Statement:
     name = line.mnemonic.text
-    records: Sequence[Record] = lookup.spellings(target).get(name) or [x for x in support(target) if x.name == name]
+    records: Sequence[Record] = lookup.spellings(target).get(name) or lookup.movers(name, target)
     if not records:
         raise line.mnemonic.error(lookup.missing(name, target))
     line, words = _split_modifiers(line)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tilery.asm.amd_operands import Slot
 from tilery.catalog import Instruction, Support, Target
 from tilery.catalog.mfma import LOAD_SCALE
+from tilery.formats import f64
 
 CDNA, RDNA, VOP1 = 0x1A7 << 23, 0x198 << 23, 0x3F << 25  # the top bits of the first word
 SOURCES = (32, 41, 50)
@@ -54,7 +55,10 @@ def form(record: Instruction | Support, target: Target) -> Form:
     assert record.encoding
     opcode = record.encoding.opcode << 16
     if record.encoding.form == "VOP3P":
-        return Form(8, RDNA | opcode | _OP_SEL_HI | _THIRD_OP_SEL_HI, _slots(record, "vgpr", "vgpr"), fields)
+        slots = _slots(record, "vgpr", "vgpr")
+        if "rdna3" in target.features:  # LLVM spells its constants as f64, whatever the sums' type
+            slots = tuple(slot._replace(format=f64) for slot in slots)
+        return Form(8, RDNA | opcode | _OP_SEL_HI | _THIRD_OP_SEL_HI, slots, fields)
     slots = _slots(record, "vgpr agpr", "agpr" if "cdna1" in target.features else "vgpr agpr")
     if record.encoding.form == "VOP3P-MAI":
         return Form(8, CDNA | opcode, slots, fields)
@@ -70,7 +74,7 @@ def _slots(record: Instruction, factors: str, sums: str) -> tuple[Slot, ...]:
         chooses = "vgpr agpr" in kinds
         return Slot(name, at, 9 if at else 8, kinds, operand.registers, agpr_bit if chooses else None, record.c.format)
 
-    # CDNA1, whose sums are in AGPRs only, reads a constant C wrongly.
+    # LLVM takes no constant C on CDNA1, whose sums are in AGPRs only.
     last = ("index", "vgpr") if record.sparse else ("C", sums if sums == "agpr" else f"{sums} constant")
     return (
         slot("D", 0, sums, 15),

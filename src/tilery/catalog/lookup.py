@@ -73,6 +73,11 @@ def _other_names(target: Target) -> dict[str, list[Instruction]]:
     return {name: [each for each in records if each.name == records[0].name] for name, records in found.items()}
 
 
+def movers(key: str, target: Target) -> list[Support]:
+    """The support instruction of this name, if `target` has one."""
+    return [each for each in support(target) if key in (each.name, *each.aliases)]
+
+
 def _named(key: str, target: Target) -> list[Instruction]:
     if key in spellings(target):
         return spellings(target)[key]
@@ -100,7 +105,7 @@ def iree_names(record: Instruction) -> list[str]:
 
 
 def _with_types(records: list[Instruction], target: Target, a: object, b: object) -> list[Instruction]:
-    wanted = [None if each is None else b1 if each == "b1" else element(each) for each in (a, b)]
+    wanted = [None if each is None else b1 if str(each) == "b1" else element(each) for each in (a, b)]
 
     def takes(record: Instruction) -> bool:
         pairs = zip(wanted, (record.a.format, record.b.format), strict=True)
@@ -230,8 +235,8 @@ def missing(key: str, target: Target) -> TileryError:
             if records[0].name in mnemonics(target):
                 return TileryError(f"{target.name} does not have {key}; its spelling there is {records[0].name}")
             return unavailable(records[0], target)
-    homes = [name for name, other in TARGETS.items() if any(each.name == key for each in support(other))]
-    if any(each.name == key for each in support(target)):
+    homes = [name for name, other in TARGETS.items() if movers(key, other)]
+    if movers(key, target):
         return TileryError(f"{key} only moves data, so it has no shape or layout; `explain` describes it")
     if homes:
         return TileryError(f"{target.name} does not have {key}, which is on {', '.join(homes)}")

@@ -85,7 +85,7 @@ def _dense(generation: int, a: Format, b: Format, m: int, blocks: int, held: int
     is_old = held * a.bits <= 32 or (a in (f16, bf16) and held == 4) or a is f64  # CDNA2 had it, under another name
     old = f"{stem}{types}{'_1k' * (a is bf16 and held == 4)}"
     new = f"{stem}{f'_{blocks}b' * (blocks > 1)}_{types}"
-    aliases = dict.fromkeys((f"v_{old}", f"v_{stem}{types}") if is_old or a in (i8, tf32) else ())
+    aliases = dict.fromkeys((f"v_{old}", f"v_{stem}{types}") if "_" not in types else ())
     piece = "i64" if a.bits == 8 and held == 8 else llvm_type(left, "i16" if is_old else "bfloat")
     fields = _dense_modifiers(generation, a, blocks)
     arguments = (("a", piece), ("b", piece), ("c", llvm_type(sums)), *((each.name, "i32") for each in fields))
@@ -139,6 +139,7 @@ def _sparse(generation: int, a: Format, b: Format, m: int, held: int, opcode: in
         encoding=Encoding("VOP3P-MAI", opcode),
         cycles=m,
         free_cycles=m - 8 if generation < 4 else None,
+        aliases=(f"v_{name.replace(f'_{a}', a.name)}",) if a in (f16, bf16, i8) else (),
         evidence=GUIDE if generation == 4 else CALCULATOR,
         notes=("A's order along K, and the index set that abid picks, are inferred from the narrower forms.",)
         * is_wide,
@@ -212,8 +213,9 @@ LOAD_SCALE = Support(
 
 def _moves(feature: str) -> Iterator[Support]:
     needs, source = (feature,), "vgpr constant" if feature == "cdna1" else "vgpr sgpr constant"
-    yield Support("v_accvgpr_read_b32", needs, Encoding("VOP3P", 88), ("vgpr", "agpr"), "copies an AGPR to a VGPR")
-    yield Support("v_accvgpr_write_b32", needs, Encoding("VOP3P", 89), ("agpr", source), "writes an AGPR")
+    for name, opcode, operands in (("read", 88, ("vgpr", "agpr")), ("write", 89, ("agpr", source))):
+        stem = f"v_accvgpr_{name}"
+        yield Support(f"{stem}_b32", needs, Encoding("VOP3P", opcode), operands, f"{name}s an AGPR", aliases=(stem,))
     if feature != "cdna1":
         yield Support("v_accvgpr_mov_b32", needs, Encoding("VOP1", 82), ("agpr", "agpr"), "copies an AGPR to another")
 

@@ -68,6 +68,7 @@ class Support(NamedTuple):
     operands: tuple[str, ...]  # what each may be, in the assembler's words
     summary: str
     modifiers: tuple[Modifier, ...] = ()
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
