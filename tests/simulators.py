@@ -3,10 +3,13 @@
     with simulated("neoverse-v2"):
         tilery.matmul(a, tilery.pack(b))
 
-Each launch is one run of a simulator: qemu-user, or Bochs for the x86 extensions that qemu lacks. Nothing here knows
-what a kernel's parameters mean. Each pointer gets a window of the guest's address space, which starts with a copy of
-this process's memory near it. A fault where this process has memory widens the copy, and the run starts again; any
-other fault fails the test, so guard pages work. At the end, the bytes that changed are copied back.
+Each launch is one run of a simulator: qemu-user for Arm, and Bochs for x86, where qemu lacks AVX-512 and faults on
+the elements that an AVX2 load masks off.
+
+Nothing here knows what a kernel's parameters mean. Each pointer gets a window of the guest's address space, which
+starts with a copy of this process's memory near it. A fault where this process has memory widens the copy, and the
+run starts again; any other fault fails the test, so guard pages work. At the end, the bytes that changed are copied
+back.
 
 TILERY_BOCHS names the Bochs to use instead of the one on PATH. BF16, AVX-VNNI and AMX need version 3.
 """
@@ -40,13 +43,13 @@ from tilery.runtime import host, jit, threads
 MACHINES = {"x86": "x86_64", "arm": "aarch64"}
 # The oldest model that has each target's features, so that a newer instruction faults.
 QEMU_MODELS = {
-    "haswell": "Haswell",
-    "znver3": "Haswell",
     "cortex-a72": "cortex-a72",
     "neoverse-n1": "neoverse-n1",
     "neoverse-v2": "max,sve=off",
 }
 BOCHS_MODELS = {
+    "haswell": "corei7_haswell_4770",
+    "znver3": "corei7_haswell_4770",
     "alderlake": "arrow_lake",
     "skylake-avx512": "corei7_skylake_x",
     "icelake-server": "corei7_icelake_u",
@@ -225,22 +228,20 @@ def _copy_back(address, before, after):
 
 
 def _simulator(target):
-    if target.name in QEMU_MODELS:
-        return Qemu(MACHINES[target.architecture], QEMU_MODELS[target.name])
-    return Bochs(BOCHS_MODELS.get(target.name, target.name))
+    kind, models = (Qemu, QEMU_MODELS) if target.architecture == "arm" else (Bochs, BOCHS_MODELS)
+    return kind(models.get(target.name, target.name))
 
 
 class Qemu(NamedTuple):
     """A Linux program that maps the segments from a file, and calls the kernel."""
 
-    machine: str
     model: str
 
     def why_not(self):
-        if not shutil.which(f"qemu-{self.machine}"):
-            return f"qemu-{self.machine} is not installed"
-        if self.model.split(",")[0] not in _said(f"qemu-{self.machine}", "-cpu", "help").split():
-            return f"this qemu-{self.machine} has no model {self.model}"
+        if not shutil.which("qemu-aarch64"):
+            return "qemu-aarch64 is not installed"
+        if self.model.split(",")[0] not in _said("qemu-aarch64", "-cpu", "help").split():
+            return f"this qemu-aarch64 has no model {self.model}"
         return None
 
     def run(self, copies, fixed, call):
@@ -252,10 +253,10 @@ class Qemu(NamedTuple):
         with tempfile.TemporaryDirectory() as folder, Path(folder, "image").open("w+b") as image:
             _write(image, _words(*call, *table, 0), segments, offsets)
             program = Path(folder, "program")
-            program.write_bytes(_start_code(self.machine, f"simulators_{self.machine}.s"))
+            program.write_bytes(_start_code("aarch64", "simulators_qemu.s"))
             program.chmod(0o700)
             # The trace is where qemu tells a fault's address.
-            done = _execute([f"qemu-{self.machine}", "-strace", "-cpu", self.model, program], folder, stdin=image)
+            done = _execute(["qemu-aarch64", "-strace", "-cpu", self.model, program], folder, stdin=image)
             if fault := re.search(r"--- (SIG\w+) .*si_addr=(\w+)", done.stdout):
                 address = 0 if fault[2] == "NULL" else int(fault[2], 16)
                 raise Fault(f"{fault[1]} at {address:#x}", address)
