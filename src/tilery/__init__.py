@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tilery.api.matmul import matmul as matmul
     from tilery.api.packed import Packed as Packed
     from tilery.api.packed import pack as pack
+    from tilery.api.quantize import quantize as quantize
+    from tilery.api.quantized import Quantized as Quantized
     from tilery.kernels.cpu.schedule import Schedule as Schedule
     from tilery.runtime.threads import get_num_threads as get_num_threads
     from tilery.runtime.threads import set_num_threads as set_num_threads
@@ -29,6 +31,8 @@ _EXPORTS = {
     "api.instructions": ("assemble", "disassemble", "instruction", "instructions"),
     "api.matmul": ("matmul",),
     "api.packed": ("Packed", "pack"),
+    "api.quantize": ("quantize",),
+    "api.quantized": ("Quantized",),
     "kernels.cpu.schedule": ("Schedule",),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal
 
 from tilery.errors import unknown
@@ -15,7 +16,8 @@ Kind = Literal["float", "signed", "unsigned", "bool", "pointer", "opaque"]
 #   nan     only the all-ones magnitude is NaN (OCP e4m3)
 #   fnuz    only the code of negative zero is NaN
 #   finite  every code is a number
-Specials = Literal["ieee", "nan", "fnuz", "finite"]
+#   scale   there is no sign, zero or subnormal, and the top code is NaN (e8m0)
+Specials = Literal["ieee", "nan", "fnuz", "finite", "scale"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +53,7 @@ class Format:
         """The largest finite value."""
         if not self.is_float:
             return int(2 ** (self.bits - (self.kind == "signed"))) - 1
-        top = 2**self.exponent - 1 - (self.specials == "ieee") - self.bias
+        top = 2**self.exponent - 1 - (self.specials in ("ieee", "scale")) - self.bias
         return float(2.0**top * (2 - (1 + (self.specials == "nan")) * 2.0**-self.mantissa))
 
     @property
@@ -64,12 +66,32 @@ class Format:
         """The smallest positive value."""
         return 2.0 ** (1 - self.bias - self.mantissa) if self.is_float else 1
 
+    def values(self) -> tuple[float, ...]:
+        """The value of each code, for a format of at most 8 bits."""
+        return _values(self)
+
     def holds(self, other: Format) -> bool:
         """Whether every value of `other` is exact in this format."""
         if not self.is_float:
             return not other.is_float and self.min <= other.min and other.max <= self.max
         digits = other.mantissa + 1 if other.is_float else int(other.max).bit_length()
         return digits <= self.mantissa + 1 and other.max <= self.max and other.quantum >= self.quantum
+
+
+@cache
+def _values(format: Format) -> tuple[float, ...]:
+    count, fractions = 1 << format.bits, 1 << format.mantissa
+    if not format.is_float:
+        return tuple(code - count * (code > format.max) for code in range(count))
+    if format.specials == "scale":
+        return (*(2.0 ** (code - format.bias) for code in range(count - 1)), math.nan)
+    steps = (divmod(code, fractions) for code in range(count // 2))
+    exact = [
+        (fraction + fractions * (power > 0)) * format.quantum * 2 ** max(power - 1, 0) for power, fraction in steps
+    ]
+    infinite = 2.0 ** math.frexp(format.max)[1]
+    half = [each if each <= format.max else math.inf if each == infinite else math.nan for each in exact]
+    return (*half, math.nan if format.specials == "fnuz" else -0.0, *(-each for each in half[1:]))
 
 
 f64 = Format("f64", "float", 64, "float64", 11, 52, 1023)
@@ -99,6 +121,10 @@ ELEMENTS = {record.name: record for record in list(globals().values()) if isinst
 BY_DTYPE = {record.dtype: record for record in ELEMENTS.values() if record.dtype}
 SIGNED = {8: i8, 16: i16, 32: i32, 64: i64}
 UNSIGNED = {8: u8, 16: u16, 32: u32, 64: u64}
+
+# These exist only inside scaled formats.
+e8m0 = Format("e8m0", "float", 8, "float8_e8m0fnu", 8, 0, 127, "scale")
+i6 = Format("i6", "signed", 6)
 
 # These exist only inside kernels.
 boolean = Format("bool", "bool", 1)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilery.api import options, shapes
-from tilery.api.packed import PackedForm
+from tilery.api.quantized import CodedForm
+from tilery.api.shapes import Form
 from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.kernels.cpu import matmul, schedule
@@ -29,7 +30,7 @@ class Call:
     b: Array
     bias: Array | None
     result: Array
-    packed: PackedForm | None
+    forms: tuple[Form | None, Form | None]
     activation: Activation | None
     precision: str
     wanted: schedule.Schedule | None
@@ -37,9 +38,8 @@ class Call:
     most_threads: int
 
     def __post_init__(self) -> None:
-        problem = shapes.to_problem(self.a, self.b, self.result, self.bias)
-        b = self.packed.matrix(problem.b) if self.packed else problem.b
-        problem = problem._replace(b=b, activation=self.activation, precision=self.precision)
+        problem = shapes.to_problem(self.a, self.b, self.result, self.bias, self.forms)
+        problem = problem._replace(activation=self.activation, precision=self.precision)
         self.new_result = arrays.allocator(self.result)
         self.run: Door = lambda *_: None  # takes a, b, out and bias
         if 0 not in self.result.shape:
@@ -61,13 +61,26 @@ class Call:
     @cached_property
     def _reaches(self) -> tuple[int, ...]:
         low, high = self.result.span()
-        spans = [each and each.span() for each in (self.a, None if self.packed else self.b, self.bias)]
+        inputs = zip((self.a, self.b, self.bias), (*self.forms, None), strict=True)
+        spans = [each.span() if each and not form else None for each, form in inputs]
         return tuple(bound for span in spans for bound in ((span[0] - high, span[1] - low) if span else (0, 0)))
 
     def overlaps(self, out: int, a: int, b: int, bias: int) -> bool:
         """Whether writing the result at address `out` might change an input."""
         a_low, a_high, b_low, b_high, bias_low, bias_high = self._reaches
         return a_low < out - a < a_high or b_low < out - b < b_high or bias_low < out - bias < bias_high
+
+
+def _describe(signature: Signature, name: str) -> Array:
+    if not isinstance(signature, Form):
+        return arrays.describe(signature, name)
+    if name == ("a" if isinstance(signature, CodedForm) and signature.is_left else "b"):
+        return signature.array()
+    if isinstance(signature, CodedForm) and signature.coding.format.scales and name in ("a", "b"):
+        raise TileryError(
+            f"{name} was quantized along its other axis; blocks must run along K: axis={int(name == 'a')}"
+        )
+    raise TileryError(f"{name} is packed, but only b can be; pass {name}.dequantize()")
 
 
 @lru_cache(maxsize=4096)
@@ -86,16 +99,15 @@ def prepare(
     """The last two arguments are the settings that have been changed from their defaults, which never change."""
     target, most_threads = stand_in or host_target(), chosen_threads or threads.get_num_threads()
 
-    def describe(signature: Signature, name: str) -> Array:
-        if isinstance(signature, PackedForm):
-            raise TileryError(f"{name} is packed, but only b can be; pass {name}.unpack()")
-        return arrays.describe(signature, name)
-
-    packed = b_signature if isinstance(b_signature, PackedForm) else None
-    a, b = describe(a_signature, "a"), packed.array() if packed else describe(b_signature, "b")
-    bias = describe(bias_signature, "bias") if bias_signature else None
-    out = describe(out_signature, "out") if out_signature else None
-    format = options.result_format(a.format, b.format, out_dtype, out.format if out else None)
+    a, b = _describe(a_signature, "a"), _describe(b_signature, "b")
+    a_form, b_form = (each if isinstance(each, Form) else None for each in (a_signature, b_signature))
+    a_format, b_format = (
+        form.coding.format if isinstance(form, CodedForm) else array.format
+        for form, array in ((a_form, a), (b_form, b))
+    )
+    bias = _describe(bias_signature, "bias") if bias_signature else None
+    out = _describe(out_signature, "out") if out_signature else None
+    format = options.result_format(a_format, b_format, out_dtype, out.format if out else None)
     shape = shapes.result_shape(a.shape, b.shape)
     if out and out.shape != shape:
         raise TileryError(f"out has shape {out.shape}, but the result has shape {shape}")
@@ -106,4 +118,6 @@ def prepare(
         raise TileryError(f"a result of shape {shape} is larger than any memory")
     fused = options.activation_from(activation)
     options.check_epilogue(bias.format if bias else None, fused, format)
-    return Call(a, b, bias, result, packed, fused, options.precision_from(precision), wanted, target, most_threads)
+    return Call(
+        a, b, bias, result, (a_form, b_form), fused, options.precision_from(precision), wanted, target, most_threads
+    )

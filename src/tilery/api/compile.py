@@ -10,25 +10,30 @@ from typing import Any
 from tilery import codegen
 from tilery.api import options, shapes
 from tilery.api.packed import PackedForm
+from tilery.api.quantized import CodedForm
 from tilery.api.report import Report, measure
+from tilery.api.shapes import Form
 from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
-from tilery.formats import i32
+from tilery.formats import Format, i32
 from tilery.ir import Function, format_function
 from tilery.kernels import portable
+from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import matmul
 from tilery.kernels.cpu.schedule import Schedule, plan
 from tilery.kernels.problem import Problem
 from tilery.kernels.selection import Engine, choose_engine
 from tilery.lang import Tile
-from tilery.runtime.arrays import contiguous
+from tilery.runtime.arrays import Array, contiguous
 from tilery.runtime.host import resolve_target
+from tilery.scaled_formats import ScaledFormat, unscaled
 
 LARGEST_SIZE = 1 << 30
 _PATHS = {
     "packed": "B is read from its packed panels, and the next block is fetched during this one's arithmetic.",
     "staged": "B is copied into panels one cache block at a time, and many rows share each copy.",
     "in place": "With so few rows a copy of B would not pay, so its rows are read where they lie.",
+    "coded": "B is decoded in registers, and each block's scales are applied to its partial sums in f32.",
     "dot": "With so few rows a transpose of B would not pay, so vectors run along K and are summed at the end.",
 }
 
@@ -121,13 +126,29 @@ def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_l
         raise unknown("b_layout", b_layout, layouts)
     (m, n, k), (a, b) = map(int, sizes), options.operand_formats(*types[:2])
     out = options.result_format(a, b, types[2])
-    right = contiguous(b, (k, n))
-    form = PackedForm.on(target, b, (k, n)) if b_layout == "packed" else None
-    if b_layout == "nk":
-        right = right._replace(strides=contiguous(b, (n, k)).strides[::-1])
+    if isinstance(b, Format) and b.is_float and is_coded(b) and b_layout == "packed":
+        b = unscaled(b)
+    left, a_form = _operand(target, a, (m, k), "left")
+    right, b_form = _operand(target, b, (k, n), b_layout)
     added = contiguous(out if out.is_float else i32, (n,)) if bias else None
-    problem = shapes.to_problem(contiguous(a, (m, k)), form.array() if form else right, contiguous(out, (m, n)), added)
-    return problem._replace(b=form.matrix(problem.b)) if form else problem
+    return shapes.to_problem(left, right, contiguous(out, (m, n)), added, (a_form, b_form))
+
+
+def _operand(
+    target: Target, format: Format | ScaledFormat, shape: tuple[int, int], layout: str
+) -> tuple[Array, Form | None]:
+    form: Form
+    if isinstance(format, ScaledFormat):
+        if not target.is_cpu:
+            raise TileryError(f"there is no kernel for {format} on {target.name} yet; CPU targets have one")
+        form = CodedForm.on(target, format, shape, layout == "left")
+    elif layout == "packed":
+        form = PackedForm.on(target, format, shape)
+    elif layout == "nk":
+        return Array(format, shape, contiguous(format, shape[::-1]).strides[::-1]), None
+    else:
+        return contiguous(format, shape), None
+    return form.array(), form
 
 
 def _for_cpu(problem: Problem, target: Target, instruction: str | None, schedule: Schedule | None) -> CompiledMatmul:
@@ -138,7 +159,9 @@ def _for_cpu(problem: Problem, target: Target, instruction: str | None, schedule
     tiling |= {"block_k": geometry.block_k, "programs": chosen.programs}
     notes = [*_why(chosen.problem, recipe.engine, instruction), _PATHS[recipe.path]]
     if chosen.transposed:
-        notes.insert(0, "With so few columns the transpose is computed, so A and B below have changed places.")
+        notes.insert(
+            0, "The transpose is computed, which suits these operands better, so A and B below have changed places."
+        )
     return CompiledMatmul(matmul.trace_fixed(recipe, geometry, chosen.transposed), recipe.engine, tiling, notes)
 
 
@@ -147,14 +170,16 @@ def _why(problem: Problem, engine: Engine, named: str | None) -> list[str]:
     reason = "was asked for" if named else "does the most multiply-adds at once, of the catalog's for these types"
     notes = [f"{instruction.name} {reason}. It sums in {instruction.c.format}."]
     for name, given, used in (("A", problem.a, instruction.a), ("B", problem.b, instruction.b)):
-        if name == "B" and engine.b_shift:
-            notes.append(
-                f"B is shifted by {engine.b_shift} to {used.format}, and each row's sums are corrected: exact."
-            )
-        elif not used.format.holds(given.format):
+        if given.coding:
+            notes.append(f"{name} is decoded from {given.coding.format} to {used.format}: exact.")
+        elif not used.format.holds(given.format) and (name == "A" or not engine.b_shift):
             notes.append(
                 f"{name} is rounded from {given.format} to {used.format}, as precision={problem.precision!r} permits."
             )
-        elif used.format is not given.format:
+        elif used.format.bits > given.format.bits:
             notes.append(f"{name} is widened from {given.format} to {used.format}: exact.")
+    if engine.b_shift:
+        notes.append(
+            f"B is shifted by {engine.b_shift} to fit {instruction.b.format}, and the sums are corrected: exact."
+        )
     return notes

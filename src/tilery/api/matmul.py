@@ -9,14 +9,13 @@ from numpy import ndarray
 
 from tilery.api import options
 from tilery.api.call import Call, prepare
-from tilery.api.packed import Packed
 from tilery.catalog import named_target
 from tilery.errors import TileryError
 from tilery.formats import element
 from tilery.kernels.cpu.schedule import Schedule
 from tilery.lang import Tile
 from tilery.runtime import threads
-from tilery.runtime.arrays import Signature, inspect, new_tensor_address, note_written, require_writable
+from tilery.runtime.arrays import Prepared, Signature, inspect, new_tensor_address, note_written, require_writable
 from tilery.runtime.host import stand_in
 
 _ABSENT = (None, 0, None)
@@ -36,7 +35,8 @@ def matmul(
 ) -> Any:
     """activation(a @ b + bias), with the shapes and broadcasting of `numpy.matmul`.
 
-    `b` may come from `pack`. Floats are summed in f32 (f64 in f64) and 8-bit integers in i32.
+    `b` may come from `pack` or `load`, and either from `quantize`.
+    Floats are summed in f32 (f64 in f64) and 8-bit integers in i32.
     `activation` is "relu", "gelu", "gelu_tanh", "silu" or a function over tiles. `precision` may
     permit rounding the inputs, and `out` may overlap them. Every refusal is a `TileryError`.
     """
@@ -53,7 +53,7 @@ def matmul(
     if type(b) is ndarray and out is None:
         b_signature: Signature = b.dtype, b.shape, b.strides
     else:
-        b_signature, b, _b_owner = b.operand if type(b) is Packed else inspect(b, "b")
+        b_signature, b, _b_owner = b.operand if isinstance(b, Prepared) else inspect(b, "b")
     bias_signature, bias, _bias_owner = _ABSENT if bias is None else inspect(bias, "bias")
     out_signature, out_address, _ = _ABSENT if out is None else inspect(require_writable(out), "out")
     if schedule is not None:

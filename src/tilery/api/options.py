@@ -9,13 +9,16 @@ from typing import Any
 from tilery import lang as tl
 from tilery.catalog import TARGETS
 from tilery.errors import TileryError, unknown
-from tilery.formats import Format, bf16, element, f16, f32, f64, i8, i32, promote, u8
+from tilery.formats import ELEMENTS, Format, bf16, element, f16, f32, f64, i8, i32, promote, u8
 from tilery.ir import format_function
+from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu.schedule import Schedule
 from tilery.kernels.epilogue import ACTIVATIONS, Activation
+from tilery.scaled_formats import SCALED, ScaledFormat, find_scaled
 
 FLOATS = (f64, f32, bf16, f16)
-OPERANDS = (*FLOATS, i8, u8)
+NARROW = tuple(format for format in ELEMENTS.values() if is_coded(format))
+OPERANDS = (*FLOATS, i8, u8, *NARROW)
 PRECISIONS = ("exact", "tf32", "bf16", "int8")
 
 
@@ -28,16 +31,35 @@ def require_operand(format: Format, name: str) -> None:
         raise TileryError(f"{name} has type {format.dtype or format}; convert it to one of {_listed(OPERANDS)}")
 
 
-def operand_formats(a: object, b: object) -> tuple[Format, Format]:
-    """The types that were named. One that is left out follows the other, and both default to f32."""
-    given = [element(each) for each in (a, b) if each is not None] or [f32]
-    return given[0], given[-1]
+def operand_formats(a: object, b: object) -> tuple[Format | ScaledFormat, Format | ScaledFormat]:
+    """The types that were named. One that is left out follows the other, but scaled weights meet bf16."""
+    left, right = (None if each is None else _operand_format(each) for each in (a, b))
+    return left or (bf16 if isinstance(right, ScaledFormat) else right) or f32, right or left or f32
 
 
-def result_format(a: Format, b: Format, out_dtype: object = None, out: Format | None = None) -> Format:
-    require_operand(a, "a")
-    require_operand(b, "b")
-    usual = promote(a, b) if a.is_float or b.is_float else i32
+def _operand_format(name: object) -> Format | ScaledFormat:
+    # As names, int4 and int8 are the scaled formats. The plain integers are i4 and i8.
+    try:
+        return find_scaled(name) or element(name)
+    except TileryError:
+        raise unknown("element type or format", name, [*(each.name for each in OPERANDS), *SCALED]) from None
+
+
+def _usual_result(a: Format | ScaledFormat, b: Format | ScaledFormat) -> Format:
+    plain = [each for each in (a, b) if isinstance(each, Format)]
+    if len(plain) == 2 and not any(each.is_float for each in plain):
+        return i32
+    wide = [each for each in plain if each in FLOATS] or [f32]
+    return promote(wide[0], wide[-1])
+
+
+def result_format(
+    a: Format | ScaledFormat, b: Format | ScaledFormat, out_dtype: object = None, out: Format | None = None
+) -> Format:
+    for name, format in (("a", a), ("b", b)):
+        if isinstance(format, Format):
+            require_operand(format, name)
+    usual = _usual_result(a, b)
     chosen = out or usual if out_dtype is None else element(out_dtype)
     if out not in (None, chosen):
         raise TileryError(f"out has type {out.dtype}, but out_dtype is {chosen.dtype}")
@@ -53,7 +75,7 @@ def result_format(a: Format, b: Format, out_dtype: object = None, out: Format | 
 
 
 def check_epilogue(bias: Format | None, activation: Activation | None, result: Format) -> None:
-    allowed = (*OPERANDS, i32) if result.is_float else (i32, i8, u8)
+    allowed = (*FLOATS, i32, i8, u8) if result.is_float else (i32, i8, u8)
     if bias and bias not in allowed:
         hint = "" if result.is_float else ", or ask for a float out_dtype"
         raise TileryError(

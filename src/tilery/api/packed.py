@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilery.api.options import require_operand
+from tilery.api.plane_codec import Parts, panel_view
+from tilery.api.quantized import Quantized
 from tilery.catalog import Target
-from tilery.errors import TileryError
 from tilery.formats import Format, element, f32, f64
+from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import packing
 from tilery.kernels.cpu.batches import batch_table
 from tilery.kernels.problem import Matrix, Panels
@@ -22,6 +24,7 @@ from tilery.runtime.arrays import Array
 from tilery.runtime.host import host_target
 from tilery.runtime.jit import compiled
 from tilery.runtime.memory import address_of, allocate
+from tilery.scaled_formats import unscaled
 
 _BYTES_PER_THREAD = 1 << 18
 
@@ -79,14 +82,13 @@ class Packed(arrays.Prepared):
 
     def unpack(self) -> NDArray[Any]:
         """The array that was packed, bit for bit."""
-        format, (*batch, k, n), (width, group, _), block_k = self._form
+        format, (*batch, k, n), panels, block_k = self._form
         (rows, columns), count = self._form.padded, prod(batch)
         stored = self._memory[: count * rows * columns * format.bytes].view(self.dtype).reshape(count, rows, columns)
         result = np.empty((count, k, n), self.dtype)
         for top in range(0, k, block_k):
-            depth = round_up(min(block_k, k - top), self._form.panels.depth_unit)
-            block = stored[:, top : top + depth].reshape(count, columns // width, depth // group, width, group)
-            plain = block.transpose(0, 2, 4, 1, 3).reshape(count, depth, columns)
+            depth = round_up(min(block_k, k - top), panels.depth_unit)
+            plain = panel_view(stored[:, top : top + depth], panels).reshape(count, depth, columns)
             result[:, top : top + block_k] = plain[:, : min(block_k, k - top), :n]
         return result.reshape(self.shape)
 
@@ -102,27 +104,22 @@ class Packed(arrays.Prepared):
         return f"<tilery.Packed {self._form.format} {self.shape}>"
 
 
-def _restore(bits: NDArray[Any], format: str) -> Packed:
+def _restore(bits: NDArray[Any], format: str) -> Packed | Quantized:
     return pack(bits.view(arrays.numpy_dtype(element(format))))
 
 
-def pack(b: Any) -> Packed:
+def pack(b: Any) -> Packed | Quantized:
     """Lay out a (..., K, N) right operand for `matmul` to reuse. Later changes to `b` do not reach the copy."""
-    if isinstance(b, Packed):
+    if isinstance(b, Packed | Quantized):
         return b
-    signature, address, _owner = arrays.inspect(b.detach() if arrays.is_tensor(b) else b, "b")
-    array, target = arrays.describe(signature, "b"), host_target()
+    (array, address, _owner), target = arrays.matrices(b, "b"), host_target()
     require_operand(array.format, "b")
-    if len(array.shape) < 2:
-        raise TileryError(f"pack needs a K x N matrix or a batch of them, not shape {array.shape}")
+    if array.format.is_float and is_coded(array.format):
+        return _pack_codes(array, address)
     (*batch, k, n), (*steps, row, column) = array.shape, array.strides
     form = PackedForm.on(target, array.format, array.shape)
     size = prod(batch) * prod(form.padded) * array.format.bytes
-    overhang = packing.overhang(form.panels, form.block_k, array.format)
-    try:
-        memory = allocate(size + overhang)
-    except MemoryError:
-        raise TileryError(f"packing shape {array.shape} needs {size} bytes, which cannot be allocated") from None
+    memory = allocate(size, f"packing shape {array.shape}")
     if programs := prod(batch) * ceil_div(k, form.block_k) * ceil_div(n, packing.TASK_COLUMNS):
         source = Matrix(array.format, row, column).storage(k, n)
         kernel = compiled("pack", packing.trace, source, form.panels, target)
@@ -131,3 +128,11 @@ def pack(b: Any) -> Packed:
         launch = threads.launcher(kernel, programs, count, size, range(3), (k, n, row, column, form.block_k))
         launch(address, memory, table)
     return Packed(form, memory)
+
+
+def _pack_codes(array: Array, address: int) -> Quantized:
+    def read(index: int, columns: slice) -> Parts:
+        matrix = arrays.as_bytes(array, address)[np.unravel_index(index, array.shape[:-2])]
+        return Parts(matrix[:, columns] & np.uint8((1 << array.format.bits) - 1), [])
+
+    return Quantized(unscaled(array.format), array.shape, False, read)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from itertools import zip_longest
 
+from tilery.api.packed import PackedForm
+from tilery.api.quantized import CodedForm
 from tilery.errors import TileryError
 from tilery.kernels.problem import Matrix, Problem
 from tilery.runtime.arrays import Array
 
 Shape = tuple[int, ...]
+Form = PackedForm | CodedForm
 
 
 def result_shape(a: Shape, b: Shape) -> Shape:
@@ -29,7 +32,10 @@ def _broadcast(array: Array, shape: Shape) -> Shape:
     return (0,) * (len(shape) - len(array.shape)) + tuple(own)
 
 
-def to_problem(a: Array, b: Array, out: Array, bias: Array | None) -> Problem:
+def to_problem(
+    a: Array, b: Array, out: Array, bias: Array | None, forms: tuple[Form | None, Form | None] = (None, None)
+) -> Problem:
+    """`forms` say how a and b lie, if Tilery laid them out."""
     if bias and (
         len(bias.shape) > len(out.shape)
         or any(size not in (1, full) for size, full in zip(bias.shape[::-1], out.shape[::-1], strict=False))
@@ -45,8 +51,20 @@ def to_problem(a: Array, b: Array, out: Array, bias: Array | None) -> Problem:
         row = strides.pop() if rows else 0
         return Matrix(array.format, row, column, tuple(strides))
 
-    matrices = matrix(a, has_rows, True), matrix(b, True, has_columns), matrix(out, has_rows, has_columns)
-    return _fold_batches(Problem(m, n, k, *matrices, bias and matrix(bias, has_rows, has_columns), batch=batch))
+    plain = matrix(a, has_rows, True), matrix(b, True, has_columns)
+    left, right = (form.matrix(each) if form else each for form, each in zip(forms, plain, strict=True))
+    return _fold_batches(
+        Problem(
+            m,
+            n,
+            k,
+            left,
+            right,
+            matrix(out, has_rows, has_columns),
+            bias and matrix(bias, has_rows, has_columns),
+            batch=batch,
+        )
+    )
 
 
 def _fold_batches(problem: Problem) -> Problem:
@@ -54,7 +72,9 @@ def _fold_batches(problem: Problem) -> Problem:
     while problem.batch:
         size, m = problem.batch[-1], problem.m
         tall = [each for each in (problem.a, problem.out, problem.bias) if each]
-        if size > 1 and (problem.b.batch[-1] or (m > 1 and any(each.batch[-1] != m * each.row for each in tall))):
+        if size > 1 and (
+            problem.a.coding or problem.b.batch[-1] or (m > 1 and any(each.batch[-1] != m * each.row for each in tall))
+        ):
             break
         a, out, *bias = (
             each._replace(row=each.row if m > 1 else each.batch[-1], batch=each.batch[:-1]) for each in tall

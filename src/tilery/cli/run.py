@@ -16,7 +16,8 @@ SHOWCASE = (
     Case(1024, 1024, 1024, "f32"),
     Case(8, 4096, 4096, "f32"),
     Case(8, 4096, 4096, "bf16", bias=True, activation="gelu"),
-    Case(1, 4096, 4096, "f16"),
+    Case(1, 4096, 4096, "bf16", "mxfp4"),
+    Case(1, 4096, 4096, "bf16", "int4", precision="int8"),
     Case(32, 4096, 4096, "u8", "i8"),
 )
 

@@ -13,12 +13,13 @@ from tilery.api import options
 from tilery.api.compile import compile_matmul
 from tilery.api.matmul import matmul
 from tilery.api.packed import pack
+from tilery.api.quantize import quantize
 from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.formats import Format, bf16, f32, f64, i32
-from tilery.kernels.selection import sum_format
 from tilery.runtime.arrays import numpy_dtype
 from tilery.runtime.host import standing_in_for
+from tilery.scaled_formats import ScaledFormat
 
 MOST_ELEMENTS = 1 << 28  # of any one matrix
 MOST_PRODUCTS = 1 << 40
@@ -68,19 +69,19 @@ def try_case(case: Case, target: Target) -> Outcome:
         left, right = options.operand_formats(case.a, case.b)
         result = options.result_format(left, right, case.out)
         rng = np.random.default_rng(0)
-        a, b = _random(rng, left, m, k), _random(rng, right, k, n)
+        (given, a), (packed, b) = _operand(rng, left, (m, k), 1), _operand(rng, right, (k, n), 0)
         bias = _random(rng, result, n) if case.bias else None
-        packed = pack(b)
+        packed = pack(packed)
 
         def multiply() -> Any:
-            return matmul(a, packed, bias=bias, activation=case.activation, out_dtype=result, precision=case.precision)
+            return matmul(
+                given, packed, bias=bias, activation=case.activation, out_dtype=result, precision=case.precision
+            )
 
         got, seconds = multiply(), _best_time(multiply)
-    rounds_inputs = not (instruction.a.format.holds(left) and instruction.b.format.holds(right))
-    error, passed = _check(
-        got, a, b, bias, case.activation, _tolerance(sum_format(left, right), result, k, rounds_inputs)
-    )
-    wide = numpy_dtype(f64 if f64 in (left, right) else f32)
+    sums = f64 if f64 in (left, right) else f32
+    error, passed = _check(got, a, b, bias, case.activation, _tolerance(sums, result, k, case.precision != "exact"))
+    wide = numpy_dtype(sums)
     x, y = a.astype(wide, copy=False), b.astype(wide, copy=False)
     fused = "".join(f"+{part}" for part in ("bias" if case.bias else None, case.activation) if part)
     product = f"{m}x{n}x{k} {left if left is right else f'{left}*{right}'}{fused}"
@@ -90,17 +91,30 @@ def try_case(case: Case, target: Target) -> Outcome:
     )
 
 
+def _operand(
+    rng: np.random.Generator, format: Format | ScaledFormat, shape: tuple[int, int], axis: int
+) -> tuple[Any, NDArray[Any]]:
+    """A random operand, and its values."""
+    if isinstance(format, Format):
+        array = _random(rng, format, *shape)
+        return array, array
+    quantized = quantize(_random(rng, f32, *shape), format.name, axis)
+    return quantized, quantized.dequantize()
+
+
 def _random(rng: np.random.Generator, format: Format, *shape: int) -> NDArray[Any]:
     if format.is_float:
         return rng.standard_normal(shape, np.float64 if format is f64 else np.float32).astype(numpy_dtype(format))
-    return rng.integers(max(int(format.min), -128), min(int(format.max), 255), shape, numpy_dtype(format), True)
+    return rng.integers(max(int(format.min), -128), min(int(format.max), 255), shape, np.int16, True).astype(
+        numpy_dtype(format)
+    )
 
 
 def _tolerance(sums: Format, result: Format, k: int, rounds_inputs: bool) -> float:
     """Each rounding's share of the largest result. Errors of a sum grow about as the root of its length."""
     if result is i32:
         return 0
-    summing = 2.0 ** -(sums if sums.is_float else f32).mantissa * (8 + 2 * math.sqrt(k))
+    summing = 2.0**-sums.mantissa * (8 + 2 * math.sqrt(k))
     return summing + 2.0**-result.mantissa + rounds_inputs * 2.0 ** (1 - bf16.mantissa)
 
 

@@ -6,7 +6,7 @@ It runs programs first..stop-1, and takes each of its parameters from one 8-byte
 
 from collections.abc import Callable, Sequence
 
-from tilery.codegen import arithmetic, conversion, matrix, memory, platforms
+from tilery.codegen import arithmetic, conversion, lookup, matrix, memory, platforms
 from tilery.codegen.ordering import just_in_time, pinned
 from tilery.codegen.writer import Operand, Writer, llvm_type
 from tilery.formats import i32, i64, pointer
@@ -153,6 +153,7 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "convert": conversion.convert,
     "bitcast": arithmetic.bitcast,
     "shuffle": arithmetic.shuffle,
+    "lookup": lookup.lookup,
     "mma": matrix.mma,
     "tile_zero": matrix.tile_zero,
     "tile_load": matrix.tile_load,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilery.errors import TileryError
-from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer
+from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer, u8, u16
 from tilery.ir import matrix_rules
 from tilery.ir.nodes import Type
 
@@ -107,6 +107,13 @@ def _shuffle(types: Types, indices: tuple[int, ...]) -> Type:
     return Type(types[0].format, len(indices))
 
 
+def _lookup(types: Types, table: tuple[int, ...]) -> Type:
+    need(len(types) == 1 and types[0].format in (u8, u16), "u8 or u16 indices")
+    need(len(table).bit_count() == 1 and 2 <= len(table) <= 256, "a table of 2, 4, 8 and so on to 256 entries")
+    need(all(isinstance(each, int) and 0 <= each <= types[0].format.max for each in table), "entries of that type")
+    return types[0]
+
+
 def _load(types: Types, loaded: Type) -> Type:
     need(list(types) in ([POINTER], [POINTER, INDEX]), "a pointer and an optional i64 count")
     need(_is_storable(loaded.format), "a format of whole bytes")
@@ -147,6 +154,7 @@ PURE: dict[str, Rule] = {
     "convert": _convert,  # floats round once, to nearest even; float to integer cuts and saturates
     "bitcast": _bitcast,
     "shuffle": _shuffle,  # picks elements of the operands laid end to end
+    "lookup": _lookup,  # table[index % len(table)]
     "offset": _fixed([POINTER, INDEX], POINTER),  # in bytes
     "program": _fixed([], INDEX),
     "lane": _fixed([], INDEX),

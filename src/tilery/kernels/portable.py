@@ -3,6 +3,7 @@
 from tilery import lang as tl
 from tilery.catalog import Target
 from tilery.ir import Function
+from tilery.kernels.codes import container
 from tilery.kernels.epilogue import finish
 from tilery.kernels.problem import Matrix, Problem
 from tilery.kernels.selection import Engine
@@ -24,7 +25,7 @@ def trace(problem: Problem, engine: Engine, target: Target) -> Function:
     ragged = bool(m % rows or n % columns or k % instruction.k)
 
     def view(pointer: tl.Tile, matrix: Matrix, *shape: int) -> tl.View:
-        return tl.View(pointer, matrix.format, shape, (matrix.row, matrix.column))
+        return tl.View(pointer, container(matrix.format), shape, (matrix.row, matrix.column))
 
     def matmul(a: tl.Tile, b: tl.Tile, out: tl.Tile, bias: tl.Tile | None = None) -> None:
         across = tl.ceil_div(n, columns)

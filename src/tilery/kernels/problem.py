@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from tilery import lang as tl
-from tilery.formats import Format
+from tilery.formats import Format, i4
+from tilery.kernels.codes import container
 from tilery.kernels.epilogue import Activation
+from tilery.scaled_formats import ScaledFormat
 
-# rows: each row is contiguous.  columns: each column is.  panels: packed by `tilery.pack`.
+# rows: each row is contiguous.  columns: each column is.  panels: packed or quantized by Tilery.
 Order = Literal["rows", "columns", "strided", "panels"]
 
 
@@ -27,7 +29,21 @@ class Panels(NamedTuple):
         """One block of K."""
         size, padded = format.bytes, tl.round_up(depth, self.depth_unit)
         blocking = tl.Blocking(self.group, size), tl.Blocking(self.width, self.group * size)
-        return tl.View(pointer, format, (padded, columns), (self.width * size, padded * size), blocking)
+        return tl.View(pointer, container(format), (padded, columns), (self.width * size, padded * size), blocking)
+
+
+class Coding(NamedTuple):
+    """A quantized operand's format, and how its planes are packed."""
+
+    format: ScaledFormat
+    width: int  # of a panel
+    group: int  # rows of bytes that are interleaved
+    special: bool = False  # whether it holds a code that only the careful decoder knows, such as a NaN
+
+    @property
+    def flip(self) -> int:
+        """Stored codes are XORed with this, so that i4 is kept as integer instructions take it: plus 8."""
+        return 8 if self.format.element is i4 else 0
 
 
 class Storage(NamedTuple):
@@ -36,11 +52,12 @@ class Storage(NamedTuple):
     format: Format
     order: Order
     panels: Panels | None = None
+    coding: Coding | None = None
 
     def view(self, pointer: tl.Tile, shape: tuple[tl.Index, tl.Index], row: tl.Index, column: tl.Index) -> tl.View:
         size = self.format.bytes
         strides = (size if self.order == "columns" else row, size if self.order == "rows" else column)
-        return tl.View(pointer, self.format, shape, strides)
+        return tl.View(pointer, container(self.format), shape, strides)
 
 
 class Matrix(NamedTuple):
@@ -52,14 +69,15 @@ class Matrix(NamedTuple):
     batch: tuple[int, ...] = ()
     panels: Panels | None = None
     block_k: int = 0
+    coding: Coding | None = None
 
     @property
     def T(self) -> Matrix:
         return self._replace(row=self.column, column=self.row)
 
     def storage(self, rows: int, columns: int, prefer: Order = "rows") -> Storage:
-        if self.panels:
-            return Storage(self.format, "panels", self.panels)
+        if self.panels or self.coding:
+            return Storage(self.format, "panels", self.panels, self.coding)
         size = self.format.bytes
         # An axis of length 1 is contiguous whatever its stride, but makes no long vectors.
         orders: tuple[tuple[Order, bool], ...] = (

@@ -10,20 +10,24 @@ from tilery import lang as tl
 from tilery.catalog import Instruction, Target
 from tilery.errors import TileryError
 from tilery.formats import Format, bf16, f32, f64, i32, tf32
+from tilery.kernels.codes import decode, is_coded
 
 
 class Engine(NamedTuple):
-    """An instruction, and how B is brought to it."""
+    """An instruction, and how the operands are brought to it."""
 
     instruction: Instruction
-    # Added to each byte of B where the instruction wants the other signedness. The kernel takes it out again.
+    a: Format  # as the operands are stored
+    b: Format
+    # Added to each element of B where the instruction wants the other signedness. The kernel takes it out again.
     b_shift: int = 0
 
     def left(self, tile: tl.Tile) -> tl.Tile:
-        return tile.to(self.instruction.a.format)
+        return decode(tile, self.a, self.instruction.a.format)
 
     def right(self, tile: tl.Tile) -> tl.Tile:
-        return (tile ^ 0x80 if self.b_shift else tile).to(self.instruction.b.format)
+        tile = decode(tile, self.b, self.instruction.b.format)
+        return tile ^ 0x80 if self.b_shift else tile
 
 
 def sum_format(a: Format, b: Format) -> Format:
@@ -49,14 +53,16 @@ def choose_engine(
 
     engines = []
     for each in catalog.instructions(target):
-        if not each.is_plain or each.a.format is tf32:  # the kernels cannot yet feed the others
+        if (
+            not each.is_plain or each.a.format is tf32 or is_coded(each.a.format)
+        ):  # the kernels cannot yet feed the others
             continue
         if each.c.format is not sum_format(a, b) or each.along_k != along_k or not takes(each.a.format, a):
             continue
         if takes(each.b.format, b):
-            engines.append(Engine(each))
-        elif target.is_cpu and b.is_integer and each.b.format.bits == b.bits == 8:
-            engines.append(Engine(each, int(each.b.format.min - b.min)))
+            engines.append(Engine(each, a, b))
+        elif target.is_cpu and b.is_integer and b.bits <= each.b.format.bits == 8:
+            engines.append(Engine(each, a, b, 128 if b.kind == "signed" else -128))
     names = ", ".join(dict.fromkeys(engine.instruction.name for engine in engines))
     if not engines:
         raise TileryError(f"the catalog has no instruction on {target.name} that multiplies {a} by {b} exactly")

@@ -54,7 +54,7 @@ class View:
         for axis, part in enumerate(parts):
             if part.stop is not None:
                 shape[axis] = minimum(shape[axis], part.stop)
-            if part.start is None:
+            if part.start is None or scalar(part.start).value.literal == 0:
                 continue
             start, size = scalar(part.start), self.blocking[axis].size
             if phases[axis]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,6 +110,27 @@ def describe(signature: Signature, name: str) -> Array:
     if array.span()[1] > max(stored[0], 0):
         raise TileryError(f"{name}'s storage is smaller than its shape needs; it has been freed or resized")
     return array
+
+
+def matrices(value: Any, name: str) -> tuple[Array, int, object]:
+    """A matrix or a batch of them that is about to be copied, with its address and owner. A copy has no gradient."""
+    signature, address, owner = inspect(value.detach() if is_tensor(value) else value, name)
+    array = describe(signature, name)
+    if len(array.shape) < 2:
+        raise TileryError(f"{name} must be a K x N matrix or a batch of them, not shape {array.shape}")
+    return array, address, owner
+
+
+def as_bytes(array: Array, address: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    """A NumPy view of an array of one-byte elements. It does not keep the memory alive."""
+    interface = {
+        "version": 3,
+        "typestr": "|u1",
+        "shape": array.shape,
+        "strides": array.strides,
+        "data": (address, True),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def numpy_dtype(format: Format) -> np.dtype[Any]:

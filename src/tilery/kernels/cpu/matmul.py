@@ -11,16 +11,16 @@ Tasks share nothing, so threads never wait for each other.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilery import lang as tl
 from tilery.ir import Function
 from tilery.kernels.cpu import prefetching
 from tilery.kernels.cpu.batches import at_batch
+from tilery.kernels.cpu.coded_operands import CodedOperands
+from tilery.kernels.cpu.operands import Operands, Right, either
 from tilery.kernels.cpu.prefetching import Prefetch
-from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, SUMS_CAPACITY, Geometry, Recipe
-from tilery.kernels.cpu.register_tile import multiply, undo_shift
-from tilery.kernels.cpu.staging import stage_left, stage_right
+from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Left, Recipe
 from tilery.kernels.epilogue import finish
 from tilery.kernels.problem import Storage
 
@@ -54,115 +54,66 @@ def trace_fixed(recipe: Recipe, geometry: Geometry[int], transposed: bool) -> Fu
 class _Strip:
     """The rows of one register tile, across one block of columns and of K."""
 
-    a: tl.View
-    b: tl.View
+    a: Left
+    b: Right
     depth: tl.Tile
     sums: tl.View
-    corrections: tl.View
     out: tl.View
     has_sums: tl.Tile  # whether earlier blocks of K left any
     may_store: tl.Tile  # whether whole tiles go straight to `out`
-    stored: tl.Variable  # how many columns did
     prefetch: Prefetch | None
+    stored: tl.Variable = field(default_factory=lambda: tl.Variable(0))  # how many columns did
 
 
 class _Task:
     def __init__(self, recipe: Recipe, geometry: Geometry[tl.Tile], index: tl.Tile, *pointers: tl.Tile) -> None:
         self.recipe, self.geometry = recipe, geometry
         a, b, out, bias = pointers
-        m, n, k = geometry[:3]
-        unit, together = recipe.column_unit, recipe.engine.instruction.m
+        shape, unit, together = (geometry.m, geometry.n), recipe.column_unit, recipe.task_row_unit
         self.block_n, self.task_n = geometry.block_n // unit * unit, geometry.task_n // unit * unit
-        share, groups = index % geometry.row_tasks, tl.ceil_div(m, together)
+        share, groups = index % geometry.row_tasks, tl.ceil_div(geometry.m, together)
         rows = slice(*((each * groups // geometry.row_tasks) * together for each in (share, share + 1)))
         self.first_column = index // geometry.row_tasks * self.task_n
-        columns = slice(self.first_column, self.first_column + self.task_n)
+        region = rows, slice(self.first_column, self.first_column + self.task_n)
 
-        self.a = recipe.a.view(a, (m, k), geometry.a_row, geometry.a_column)[rows]
-        self.b = recipe.b.view(b, (k, n), geometry.b_row, geometry.b_column)
-        self.out = recipe.out.view(out, (m, n), geometry.out_row, geometry.out_column)[rows, columns]
-        self.bias = (
-            recipe.bias and recipe.bias.view(bias, (m, n), geometry.bias_row, geometry.bias_column)[rows, columns]
+        self.operands = (CodedOperands if recipe.a.coding or recipe.b.coding else Operands)(
+            recipe, geometry, a, b, rows
         )
-        self.staged_a, self.staged_b = tl.scratch(A_CAPACITY), tl.scratch(B_CAPACITY)
-        self.sums = tl.scratch(SUMS_CAPACITY)
-        self.corrections = tl.View(tl.scratch(4 * MOST_ROWS), tl.i32, (MOST_ROWS, 1), (4, 0))
+        self.out = recipe.out.view(out, shape, geometry.out_row, geometry.out_column)[region]
+        self.bias = recipe.bias and recipe.bias.view(bias, shape, geometry.bias_row, geometry.bias_column)[region]
+        strides = recipe.sums_stride(self.task_n), recipe.sum_format.bytes
+        self.sums = tl.View(tl.scratch(SUMS_CAPACITY), recipe.sum_format, self.out.shape, strides)
 
     def run(self) -> None:
-        recipe, geometry = self.recipe, self.geometry
-        columns = self.out.shape[1]
+        geometry = self.geometry
         for k in tl.range(0, tl.maximum(geometry.k, 1), geometry.block_k):  # once if K is 0, for the epilogue
             depth = tl.minimum(geometry.k - k, geometry.block_k)
-            a = self._left_block(k, depth)
-            if recipe.engine.b_shift:
-                undo_shift(recipe, a, self.corrections)
-            for n in tl.range(0, columns, self.block_n):
+            a = self.operands.left(k, depth)
+            for n in tl.range(0, self.out.shape[1], self.block_n):
                 self._block(a, k, depth, n)
 
-    def _left_block(self, k: tl.Tile, depth: tl.Tile) -> tl.View:
-        recipe, instruction = self.recipe, self.recipe.engine.instruction
-        source, format = self.a[:, k : k + depth], instruction.a.format
-        stride = recipe.staged_a_stride(self.geometry.block_k)
-        staged = tl.View(self.staged_a, format, source.shape, (stride, instruction.m * format.bytes))
-        if instruction.m > 1:
-            blocking = (
-                tl.Blocking(instruction.m, instruction.k * format.bytes),
-                tl.Blocking(instruction.k, format.bytes),
-            )
-            staged = replace(staged, blocking=blocking)
-        unit = recipe.a_unit
-        copy = tl.scalar(not recipe.can_read_a_in_place) | (self.geometry.stage_a != 0) | (depth % unit != 0)
-        with tl.when(copy):
-            stage_left(source, recipe.a.order, staged, tl.round_up(depth, unit), recipe.engine.left)
-        if not recipe.can_read_a_in_place:
-            return staged
-        return _either(copy, staged, source)
+    def _columns(self, n: tl.Tile) -> slice:
+        """B's columns of the block that starts at the task's column `n`."""
+        return slice(self.first_column + n, self.first_column + tl.minimum(n + self.block_n, self.task_n))
 
-    def _stored_right(self, k: tl.Tile, n: tl.Index) -> tl.View:
-        """A block of B where it lies."""
-        n = self.first_column + n
-        if panels := self.recipe.b.panels:
-            depth = tl.minimum(self.geometry.k - k, self.geometry.block_k)
-            block = panels.view(self.b.pointer + k * self.geometry.b_row, self.b.format, depth, self.b.shape[1])
-        else:
-            block = self.b[k : k + self.geometry.block_k]
-        return block[:, n : tl.minimum(n + self.block_n, self.first_column + self.task_n)]
-
-    def _block(self, a: tl.View, k: tl.Tile, depth: tl.Tile, n: tl.Tile) -> None:
-        recipe, geometry = self.recipe, self.geometry
-        b = self._stored_right(k, n)
-        if recipe.path == "staged":
-            staged = recipe.panels.view(self.staged_b, recipe.engine.instruction.b.format, depth, b.shape[1])
-            stage_right(b, recipe.b.order, staged, tl.round_up(depth, recipe.a_unit), recipe.engine.right)
-            b = staged
-        rows, together = self.out.shape[0], recipe.engine.instruction.m
+    def _block(self, a: Left, k: tl.Tile, depth: tl.Tile, n: tl.Tile) -> None:
+        recipe, geometry, (rows, columns) = self.recipe, self.geometry, self.out.shape
+        b = self.operands.right(k, depth, self._columns(n))
+        wraps = n + self.block_n >= columns
+        following = tl.where(wraps, k + geometry.block_k, k), self._columns(tl.where(wraps, 0, n + self.block_n))
+        prefetch = self.operands.prefetch(*following, self.block_n)
         last, only = k + depth >= geometry.k, geometry.k <= geometry.block_k
         plain = recipe.out == Storage(recipe.sum_format, "rows") and not (recipe.bias or recipe.activation)
-        sums = tl.View(
-            self.sums, recipe.sum_format, self.out.shape, (recipe.sums_stride(self.task_n), recipe.sum_format.bytes)
-        )
-        prefetch = self._prefetch(k, n)
 
-        position = tl.Variable(0)
+        position, unit = tl.Variable(0), recipe.row_unit
         for _ in tl.while_(lambda: position.value < rows):
-            row = position.value // together * together
-            height = _next_height(tl.round_up(rows - row, together), recipe.heights[-1], together)
+            row = position.value // unit * unit
+            height = _next_height(tl.round_up(rows - row, unit), recipe.heights[-1], unit)
             region = slice(row, row + height), slice(n, n + self.block_n)
             # With one block of K no sums are kept, so every strip reuses the same few cache lines.
-            here = sums[tl.where(only, 0, row) :, tl.where(only, 0, n) :]
+            sums = self.sums[tl.where(only, 0, row) :, tl.where(only, 0, n) :]
             may_store = last & (row + height <= rows) & plain
-            strip = _Strip(
-                a[row:],
-                b,
-                depth,
-                here,
-                self.corrections[row:],
-                self.out[region],
-                k > 0,
-                may_store,
-                tl.Variable(0),
-                prefetch,
-            )
+            strip = _Strip(a.below(row), b, depth, sums, self.out[region], k > 0, may_store, prefetch)
             for each in recipe.heights:
                 with tl.when(height == each if len(recipe.heights) > 1 else True):
                     self._strip(strip, each)
@@ -170,62 +121,46 @@ class _Task:
                 self._finish(strip, self.bias and self.bias[region])
             position.value = row + height
 
-    def _prefetch(self, k: tl.Tile, n: tl.Tile) -> Prefetch | None:
-        recipe, block_k, (rows, columns) = self.recipe, self.geometry.block_k, self.out.shape
-        strips = tl.ceil_div(tl.scalar(rows), recipe.heights[-1])
-        if recipe.path == "packed" and recipe.width > recipe.panels.width:
-            return prefetching.along_panels(recipe)
-        if recipe.reads_panels:
-            wraps = n + self.block_n >= columns
-            block = self._stored_right(tl.where(wraps, k + block_k, k), tl.where(wraps, 0, n + self.block_n))
-            return prefetching.next_block(recipe, block, strips)
-        if recipe.path == "dot" and recipe.heights[-1] > 1:
-            return prefetching.next_columns(recipe, tl.where(strips > 1, self.block_n, recipe.width))
-        return None  # eight plain streams, which the hardware follows best by itself
-
     def _strip(self, strip: _Strip, height: int) -> None:
-        recipe, instruction = self.recipe, self.recipe.engine.instruction
-        width, columns = recipe.width, strip.out.shape[1]
-        if not recipe.reads_panels:
-            # Nothing may be read past the edge: narrow tiles take what is left.
-            whole = columns // width * width
-            for column in tl.range(0, whole, width):
+        recipe, width, columns = self.recipe, self.recipe.width, strip.out.shape[1]
+        if recipe.reads_panels and width <= recipe.panels.width:
+            # Panels are padded, so a tile may overhang. The tallest, which does most of the work, has narrow forms.
+            has_narrow = height == recipe.heights[-1] > 2 and recipe.path != "coded"
+            narrow_widths = range(recipe.lanes, width, recipe.lanes) if has_narrow else ()
+            for column in tl.range(0, columns - max(narrow_widths, default=0), width):
                 self._tile(strip, column, (height, width))
-            narrow = 1 if instruction.along_k else min(instruction.c.width, width)
-            for column in tl.range(whole, columns, narrow):
-                self._tile(strip, column, (height, narrow), masked=not instruction.along_k)
+            for narrow in narrow_widths:
+                with tl.when(tl.round_up(columns % width, recipe.lanes) == narrow):
+                    self._tile(strip, columns // width * width, (height, narrow))
             return
-        # Panels are padded, so a tile may overhang. The tallest tile, which does most of the work, has narrow forms.
-        vector = instruction.c.width
-        narrow_widths = range(vector, width, vector) if height == recipe.heights[-1] > 2 else ()
-        for column in tl.range(0, columns - max(narrow_widths, default=0), width):
+        # Nothing may be read past the edge, so narrow tiles take what is left.
+        narrow = recipe.panels.width if recipe.reads_panels else 1 if recipe.path == "dot" else recipe.lanes
+        whole = (tl.round_up(columns, narrow) if recipe.reads_panels else columns) // width * width
+        for column in tl.range(0, whole, width):
             self._tile(strip, column, (height, width))
-        for narrow in narrow_widths:
-            with tl.when(tl.round_up(columns % width, vector) == narrow):
-                self._tile(strip, columns // width * width, (height, narrow))
+        for column in tl.range(whole, columns, narrow):
+            self._tile(strip, column, (height, narrow), masked=recipe.path == "in place")
 
     def _tile(self, strip: _Strip, column: tl.Index, shape: tuple[int, int], masked: bool = False) -> None:
         recipe, columns = self.recipe, shape[1]
         sums, out = strip.sums[:, column:], strip.out[:, column:]
         direct = strip.may_store & (out.shape[1] >= columns)
-        prefetch = strip.prefetch if columns == recipe.width else None
         if recipe.least_strips > 1:
             # They have left the cache since the last block of K, or were never in it.
             with tl.when(strip.has_sums):
                 prefetching.tile_lines(sums, shape)
             with tl.when(direct):
                 prefetching.tile_lines(out, shape)
-        total = tl.Variable(multiply(recipe, strip.a, strip.b[:, column:], strip.depth, shape, prefetch, masked))
-        if recipe.engine.b_shift:
-            total.value += tl.load(strip.corrections, total.value.layout)
+        prefetch = strip.prefetch if columns == recipe.width else None
+        total = tl.Variable(self.operands.multiply(strip.a, strip.b[:, column:], strip.depth, shape, prefetch, masked))
         with tl.when(strip.has_sums):
             total.value += tl.load(sums, total.value.layout)
-        tl.store(_either(direct, out, sums), total.value)
+        tl.store(either(direct, out, sums), total.value)
         strip.stored.value = tl.where(direct, column + columns, strip.stored.value)
 
     def _finish(self, strip: _Strip, bias: tl.View | None) -> None:
         recipe = self.recipe
-        vector = recipe.engine.instruction.c.width
+        vector = recipe.lanes
         layout = tl.Layout.vectors((1, vector), vector)
         start, (rows, columns) = strip.stored.value, strip.out.shape
         whole = start + (columns - start) // vector * vector
@@ -240,12 +175,6 @@ class _Task:
 
 def _one_row(view: tl.View) -> tl.View:
     return replace(view, shape=(1, view.shape[1]))
-
-
-def _either(condition: tl.Tile, yes: tl.View, no: tl.View) -> tl.View:
-    """One of two views with contiguous rows, chosen at run time so that both share the code that follows."""
-    stride = tl.where(condition, yes.strides[0], no.strides[0])
-    return replace(no, pointer=tl.where(condition, yes.pointer, no.pointer), strides=(stride, no.strides[1]))
 
 
 def _next_height(left: tl.Index, tallest: int, unit: int) -> tl.Tile:

@@ -10,7 +10,6 @@ from tilery.kernels.problem import Panels, Storage
 from tilery.kernels.selection import choose_engine, sum_format
 
 TASK_COLUMNS = 256
-WIDEST_TILE = 4  # in panels
 COLUMNS = Panels(1, 1, 1)  # for an operand with few columns: only its transpose
 
 
@@ -31,15 +30,6 @@ def packed_panels(format: Format, target: Target) -> Panels:
     """The panels that suit the best instruction for `format`."""
     group = choose_engine(target, format, format).instruction.k
     return panels_for(format, group, panel_width(target, sum_format(format, format)))
-
-
-def overhang(panels: Panels, block_k: int, format: Format) -> int:
-    """Bytes past the last panel that the widest tile may read, and ignore."""
-    return (
-        0
-        if panels.width == 1
-        else (WIDEST_TILE - 1) * panels.width * tl.round_up(block_k, panels.depth_unit) * format.bytes
-    )
 
 
 def block_depth(k: int, format: Format, target: Target) -> int:

@@ -30,13 +30,14 @@ def next_block(recipe: Recipe, block: tl.View, strips: tl.Index) -> Prefetch | N
     """For blocks that several strips share: fetch the next one, in equal parts, while they work on this one."""
     if recipe.b.order == "strided":
         return None
-    span = recipe.depth * recipe.width * block.format.bytes
+    span = recipe.depth * recipe.width * (recipe.b.format.bits if recipe.b.coding else 8 * block.format.bytes) // 8
+    is_packed = recipe.b.order == "panels"
     # Enough requests for the fewest strips. More would be repeats, which cost as much as new ones.
-    most = span if recipe.path == "packed" else 1 if recipe.b.panels else 4
+    most = span if recipe.path != "staged" else 1 if is_packed else 4
     streams = max(1, min(most, span // LINE // recipe.least_strips))
     pace = tl.ceil_div(tl.scalar(span // streams), strips)
     line, position = tl.Variable(block.pointer), tl.Variable(0)
-    if recipe.b.panels:  # one long line
+    if is_packed:  # one long line
         apart = tl.round_up(tl.scalar(block.shape[1]), recipe.width) * block.strides[1] // streams
     else:
         block = block.T if recipe.b.order == "columns" else block
@@ -46,7 +47,7 @@ def next_block(recipe: Recipe, block: tl.View, strips: tl.Index) -> Prefetch | N
         for stream in range(streams):
             tl.prefetch(line.value + position.value + stream * apart, 2)
         position.value += pace
-        if not recipe.b.panels:
+        if not is_packed:
             ended = position.value >= length
             line.value += tl.where(ended, streams * apart, 0)
             position.value = tl.where(ended, 0, position.value)

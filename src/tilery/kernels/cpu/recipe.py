@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from tilery import lang as tl
@@ -16,7 +17,8 @@ from tilery.kernels.selection import Engine
 #   staged    copied block by block into panels of the instruction's format, for many rows to share
 #   in place  read along its rows where it lies, for a few rows of A
 #   dot       read along its columns where it lies, with vectors that run along K
-Path = Literal["packed", "staged", "in place", "dot"]
+#   coded     quantized, and decoded in registers
+Path = Literal["packed", "staged", "in place", "dot", "coded"]
 
 Size = TypeVar("Size", int, tl.Tile)  # a number to the planner, a scalar tile in the kernel
 
@@ -43,39 +45,69 @@ class Recipe(NamedTuple):
     depth: int  # how much of K one round of its loop takes
     panels: Panels  # of B as the tile reads it, on the packed and staged paths
     least_strips: int  # 1 if one tile's height may be all the rows, else 2
+    row_unit: int  # heights are multiples of this, and A is padded to one
+    integer_block: int = 0  # on the coded path with an integer instruction, how much of K shares its scales
 
     @property
     def reads_panels(self) -> bool:
-        return self.path in ("packed", "staged")
+        return self.path in ("packed", "staged", "coded")
 
     @property
     def column_unit(self) -> int:
         """Tasks and blocks start at multiples of this."""
-        return max(self.width, self.b.panels.width if self.b.panels else 1)
+        return max(self.width, (self.b.panels or self.b.coding or self).width)
+
+    @property
+    def task_row_unit(self) -> int:
+        return self.a.coding.width if self.a.coding else self.row_unit
+
+    @property
+    def lanes(self) -> int:
+        """Sums in one vector."""
+        return self.target.vector_bytes // self.sum_format.bytes
 
     @property
     def sum_format(self) -> Format:
-        return self.engine.instruction.c.format
+        return tl.f32 if self.path == "coded" else self.engine.instruction.c.format
 
     @property
     def can_read_a_in_place(self) -> bool:
         instruction = self.engine.instruction
-        return self.a == Storage(instruction.a.format, "rows") and instruction.m == 1
+        return self.a == Storage(instruction.a.format, "rows") and instruction.m == 1 and self.path != "coded"
 
     @property
     def a_unit(self) -> int:
         """The least step along K. Where A must be copied anyway, padding it to whole rounds saves a loop."""
         step = self.engine.instruction.k
+        if self.path == "coded" and self.b.coding:
+            return max(min(self.b.coding.format.block, 32), self.depth)
         if not self.reads_panels:
             return step
         return max(step, self.panels.group) if self.can_read_a_in_place else self.depth
 
     def staged_a_stride(self, block_k: Size) -> Size:
         """Bytes between staged rows: an odd number of cache lines, so that rows fall in different sets."""
-        return tl.round_up(tl.round_up(block_k, 64) * self.engine.instruction.a.format.bytes, 128) + 64
+        return tl.round_up(tl.round_up(block_k, 128) * self.engine.instruction.a.format.bytes, 128) + 64
 
     def sums_stride(self, columns: Size) -> Size:
         return tl.round_up(columns * self.sum_format.bytes, 128) + 64
+
+
+class Left(NamedTuple):
+    """Rows of A as register tiles read them, with what integer instructions need besides."""
+
+    values: tl.View
+    corrections: tl.View | None = None  # for B's shift
+    factors: tl.View | None = None  # each block's scale
+
+    def below(self, row: tl.Index) -> Left:
+        return Left(self.values[row:], self.corrections and self.corrections[row:], self.factors and self.factors[row:])
+
+    @staticmethod
+    def per_block(view: tl.View | None, block: tl.Tile) -> tl.View:
+        """One block's number for each row, repeated along the row."""
+        assert view
+        return replace(view[:, block:], strides=(view.strides[0], 0))
 
 
 class Geometry(NamedTuple, Generic[Size]):

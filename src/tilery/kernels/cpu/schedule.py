@@ -6,18 +6,14 @@ from dataclasses import dataclass, fields
 from math import isqrt, prod
 from typing import NamedTuple
 
-from tilery.catalog import Instruction, Target
+from tilery.catalog import Target
 from tilery.errors import TileryError
-from tilery.kernels.cpu.packing import WIDEST_TILE, block_depth, few_columns, panel_width, panels_for
-from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, SUMS_CAPACITY, Geometry, Path, Recipe
-from tilery.kernels.problem import Problem, Storage
-from tilery.kernels.selection import Engine, choose_engine, sum_format
+from tilery.kernels.cpu.packing import block_depth
+from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, SUMS_CAPACITY, Geometry, Recipe
+from tilery.kernels.cpu.recipes import TALLEST, better_transposed, choose_recipe
+from tilery.kernels.problem import Problem
 from tilery.lang import ceil_div, round_up
 
-TALLEST = 6  # with a panel's width, this fills three quarters of the registers on every CPU
-DOT_ROWS = 12  # beyond this many rows, transposing B pays
-ROUNDING_ROWS = 48  # beyond this many, rounding B to a faster type pays
-RESTAGE_ROWS = 256  # beyond this many, widening packed weights once for a block beats widening them in each tile
 WORK_PER_THREAD = 12_000  # instructions that repay waking a thread
 TASK_COST = 30_000  # multiply-adds that a task's start is worth
 UNEVENNESS = 0.06  # of a task: how far behind the slowest core falls, which smaller tasks make up for
@@ -54,10 +50,10 @@ def plan(
     problem: Problem, target: Target, threads: int, schedule: Schedule | None = None, instruction: str | None = None
 ) -> Plan:
     schedule = schedule or Schedule()
-    transposed = _better_transposed(problem, target)
+    transposed = better_transposed(problem, target)
     if transposed:
         problem = problem.T
-    recipe = _recipe(problem, target, schedule, instruction)
+    recipe = choose_recipe(problem, target, (schedule.rows, schedule.columns), instruction)
     m, n, k = problem.m, problem.n, problem.k
     each, batches = recipe.engine.instruction, prod(problem.batch)
     # Reading an operand costs about as much as a few rows of arithmetic on it.
@@ -67,109 +63,26 @@ def plan(
     return Plan(recipe, geometry, problem, transposed, batches * tasks, min(threads, batches * tasks), work)
 
 
-def _better_transposed(problem: Problem, target: Target) -> bool:
-    if problem.b.panels:
-        return False
-    few = few_columns(target, sum_format(problem.a.format, problem.b.format))
-    if min(problem.m, problem.n) <= few:
-        return problem.n < problem.m
-    return problem.out.storage(problem.m, problem.n).order == "columns"
-
-
-def _recipe(problem: Problem, target: Target, schedule: Schedule, name: str | None) -> Recipe:
-    m, n, k = problem.m, problem.n, problem.k
-    a, b = problem.a.storage(m, k), problem.b.storage(k, n)
-    path, engine = _path(problem, b, target, name)
-    instruction = engine.instruction
-    heights, width = _register_tile(m, path, instruction, target, schedule)
-    if b.panels and width > WIDEST_TILE * b.panels.width:
-        raise TileryError(f"a tile of a packed operand has at most {WIDEST_TILE * b.panels.width} columns, not {width}")
-    panels = b.panels if b.panels and path == "packed" else panels_for(instruction.b.format, instruction.k, width)
-    out, bias = (
-        matrix and Storage(matrix.format, "rows" if matrix.storage(1, n).order == "rows" else "strided")
-        for matrix in (problem.out, problem.bias)
-    )
-    assert out
-    if path == "dot":
-        depth = max(instruction.k, 64 // b.format.bytes)  # a cache line of each column
-    elif path == "in place":
-        depth = instruction.k
-    else:
-        steps = 2 if target.vector_bytes == 64 or instruction.m > 1 else 4
-        depth = max(steps * instruction.k, panels.group)
-    strips = 2 if path == "staged" or (path == "packed" and m > heights[-1]) else 1
-    return Recipe(target, engine, path, a, b, out, bias, problem.activation, heights, width, depth, panels, strips)
-
-
-def _path(problem: Problem, b: Storage, target: Target, name: str | None) -> tuple[Path, Engine]:
-    formats, m = (problem.a.format, b.format), problem.m
-    # Rounding a whole operand pays only when many rows share the result.
-    staged = choose_engine(target, *formats, problem.precision if m > ROUNDING_ROWS or name else "exact", name=name)
-    if b.panels:
-        wanted = staged.instruction.b.format
-        restage = wanted is not b.format and (m > RESTAGE_ROWS or wanted.bits < b.format.bits)
-        return ("staged" if restage else "packed"), staged
-    if b.order == "columns" and m <= DOT_ROWS and not name:
-        dot = choose_engine(target, *formats, along_k=True)
-        if problem.k >= 2 * dot.instruction.k:
-            return "dot", dot
-    if b.order == "rows" and m <= TALLEST and not name:
-        return "in place", choose_engine(target, *formats, rows=1)
-    return "staged", staged
-
-
-def _register_tile(
-    m: int, path: Path, instruction: Instruction, target: Target, schedule: Schedule
-) -> tuple[tuple[int, ...], int]:
-    together = instruction.m
-    few = m <= 2 and not schedule.rows
-    if path == "dot":
-        tallest, width = (m, 8 // m) if few else (4, target.registers // 8)
-    elif few and path != "staged":
-        # Eight independent sums hide the instruction's latency, and several panels at once stream faster.
-        tallest, width = round_up(m, together), max(8 // m * instruction.n, panel_width(target, instruction.c.format))
-    else:
-        tallest, width = TALLEST, panel_width(target, instruction.c.format)
-    tallest, width = schedule.rows or tallest, schedule.columns or width
-    least = instruction.n if path == "dot" else instruction.c.width
-    if tallest % together or width < least or width.bit_count() != 1:
-        raise TileryError(
-            f"a {tallest}x{width} tile does not suit {instruction.name}: its rows must be a multiple of {together}, "
-            f"and its columns a power of two from {least}"
-        )
-    rows, columns = tallest // together, width // instruction.n
-    needed = rows * columns + min(rows, columns) + 1
-    if needed > target.registers:
-        raise TileryError(
-            f"a {tallest}x{width} tile needs {needed} vector registers with {instruction.name}, "
-            f"but {target.name} has {target.registers}"
-        )
-    shortest, m = (rows + 1) // 2 * together, round_up(m, together)
-    if m < shortest or m == tallest <= 2:
-        return (m,), width
-    return tuple(range(shortest, tallest + 1, together)), width
-
-
 def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int) -> tuple[Geometry[int], int]:
     """The kernel's parameters, and the number of tasks in one batch, for `threads` to share."""
     m, n, k, unit = problem.m, problem.n, problem.k, recipe.column_unit
     block_k, block_n = _blocks(problem, recipe, schedule)
-    tallest = recipe.heights[-1]
-    slack = 16 + tallest  # rows that staging and the last tile may overhang
+    least_rows = 2 * max(recipe.heights[-1], recipe.task_row_unit)  # so that even shares leave none too few
+    slack = 16 + least_rows  # rows that rounding, staging and the last tile may add
     most_rows = min(A_CAPACITY // recipe.staged_a_stride(block_k), MOST_ROWS) - slack
     panel_bytes = round_up(block_k, recipe.panels.depth_unit) * recipe.engine.instruction.b.format.bytes
-    if most_rows < 2 * tallest or (recipe.path == "staged" and panel_bytes * block_n > B_CAPACITY):
+    if most_rows < least_rows or (recipe.path == "staged" and panel_bytes * block_n > B_CAPACITY):
         raise TileryError(
             f"blocks of {block_k} x {block_n} do not fit: a thread has {A_CAPACITY} bytes for A and {B_CAPACITY} for B"
         )
-    most_rows = max(2 * tallest, min(most_rows, schedule.block_m or (1050 if recipe.path == "staged" else 528)))
+    most_rows = max(least_rows, min(most_rows, schedule.block_m or (1050 if recipe.path == "staged" else 528)))
     row_tasks = ceil_div(m, most_rows)
     kept_rows = slack + (ceil_div(m, row_tasks) if k > block_k else 0)
     most_columns = (SUMS_CAPACITY // kept_rows - 192) // recipe.sum_format.bytes // unit * unit
     row_tasks, task_n = _share(problem, recipe, threads, row_tasks, ceil_div(n, most_columns))
     block_n = round_up(ceil_div(task_n, ceil_div(task_n, block_n)), unit)
     a, b, out, bias = problem.a, problem.b, problem.out, problem.bias or problem.out
-    stage_a = recipe.reads_panels and task_n >= 2048 and m > 2 * tallest  # a compact copy, if it is read often
+    stage_a = recipe.reads_panels and task_n >= 2048 and m > least_rows  # a compact copy, if it is read often
     column_tasks = ceil_div(n, task_n)
     strides = (a.row, a.column, b.row, b.column, out.row, out.column, bias.row, bias.column)
     return Geometry(
@@ -200,8 +113,8 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
         else:
             # This block and the next share the L2 cache. Between few strips, smaller ones stay nearer.
             share = 8 if TALLEST < problem.m <= 16 * TALLEST else 4
-            block_n = target.l2_bytes // share // (block_k * size)
-    if schedule.block_k and problem.b.panels and schedule.block_k != block_k:
+            block_n = target.l2_bytes // share // (block_k * size * (4 if recipe.b.coding else 1))
+    if schedule.block_k and problem.b.block_k and schedule.block_k != block_k:
         raise TileryError(f"this operand was packed in blocks of {block_k} along K; leave out the schedule's block_k")
     unit = recipe.column_unit
     return schedule.block_k or block_k, max(1, (schedule.block_n or block_n) // unit) * unit
@@ -221,7 +134,7 @@ def _share(problem: Problem, recipe: Recipe, threads: int, row_tasks: int, colum
         height = ceil_div(m, rows) + b_cost
         return rounds * (height * (min(columns, n) + a_cost) + TASK_COST / (problem.k + 8))
 
-    most = max(row_tasks, m // (2 * recipe.heights[-1]))
+    most = max(row_tasks, m // (2 * max(recipe.heights[-1], recipe.task_row_unit)))
     least = round_up(row_tasks, threads)
     choices = {*range(row_tasks, row_tasks + isqrt(threads) + 1), least, 2 * least, 4 * least}
     cuts = [

@@ -10,13 +10,13 @@ Convert = Callable[[tl.Tile], tl.Tile]
 _LINES_AHEAD = 8  # rows of the source: the hardware's prefetcher does not follow a long stride
 
 
-def stage_left(source: tl.View, order: Order, to: tl.View, depth: tl.Index, convert: Convert) -> None:
-    """Copy rows of A, padded with zeros to `depth` columns."""
+def stage_left(source: tl.View, order: Order, to: tl.View, extent: tuple[tl.Index, tl.Index], convert: Convert) -> None:
+    """Copy rows of A, padded with zeros to `extent`."""
     width, together = _width(source, to), to.blocking[0].size
     side = min(width, 16)
     shapes = {"rows": (together, max(width, to.blocking[1].size)), "columns": (side, max(side, to.blocking[1].size))}
     shape = shapes.get(order, (together, 8))
-    _copy(source, order, to, shape, (tl.round_up(source.shape[0], together), depth), convert)
+    _copy(source, order, to, shape, extent, convert)
 
 
 def stage_right(source: tl.View, order: Order, to: tl.View, depth: tl.Index, convert: Convert) -> None:

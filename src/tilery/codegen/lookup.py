@@ -1,0 +1,49 @@
+"""LLVM for looking up a small constant table, by one shuffle instruction where the CPU has one that fits."""
+
+from tilery.catalog import Target
+from tilery.codegen.writer import Operand, Writer, literal, scalar_type
+from tilery.ir import Op, Type
+
+
+def lookup(out: Writer, op: Op) -> Operand:
+    table, type, indices = op.detail, op.operands[0].type, out[op.operands[0]]
+    bits, size = type.format.bits * type.width, len(table)
+
+    def repeated(start: int = 0) -> Operand:
+        return literal(type, tuple(table[(start + at) % size] for at in range(type.width)))
+
+    def masked() -> Operand:
+        return out.binary("and", indices, literal(type, size - 1))
+
+    if table == tuple(range(size)):
+        return masked()
+    if _permutes(out.target, type) and size <= 2 * type.width:
+        suffix = f"{'qi' if type.format.bits == 8 else 'hi'}.{bits}"
+        if size <= type.width:
+            return out.call(indices.type, f"llvm.x86.avx512.permvar.{suffix}", repeated(), indices)
+        return out.call(indices.type, f"llvm.x86.avx512.vpermi2var.{suffix}", repeated(), indices, repeated(type.width))
+    if type.format.bits == 8 and size <= 16 and (name := _byte_shuffle(out.target, bits)):
+        return out.call(indices.type, name, repeated(), masked())
+    scalar, whole, inside = scalar_type(type.format), literal(Type(type.format, size), table), masked()
+    result = Operand(indices.type, "poison")
+    for at in range(type.width):
+        entry = out.let(scalar, f"extractelement {whole}, {out.shuffle(scalar, [(inside, type.width)], [at])}")
+        result = entry if type.width == 1 else out.let(result.type, f"insertelement {result}, {entry}, i32 {at}")
+    return result
+
+
+def _permutes(target: Target, type: Type) -> bool:
+    feature = "avx512vbmi" if type.format.bits == 8 else "avx512bw"
+    return feature in target.features and type.format.bits * type.width in (128, 256, 512)
+
+
+def _byte_shuffle(target: Target, bits: int) -> str | None:
+    if bits > 8 * target.vector_bytes:
+        return None
+    names = {
+        ("x86", 128): "llvm.x86.ssse3.pshuf.b.128",
+        ("x86", 256): "llvm.x86.avx2.pshuf.b",
+        ("x86", 512): "llvm.x86.avx512.pshuf.b.512",
+        ("arm", 128): "llvm.aarch64.neon.tbl1.v16i8",
+    }
+    return names.get((target.architecture, bits))

@@ -1,0 +1,125 @@
+"""Choosing what a CPU kernel is compiled for: its path, its instruction and its register tile."""
+
+from __future__ import annotations
+
+from tilery.catalog import Instruction, Target
+from tilery.errors import TileryError
+from tilery.formats import f32
+from tilery.kernels.cpu import coded_recipes
+from tilery.kernels.cpu.packing import few_columns, panel_width, panels_for
+from tilery.kernels.cpu.recipe import Path, Recipe
+from tilery.kernels.problem import Panels, Problem, Storage
+from tilery.kernels.selection import Engine, choose_engine, sum_format
+
+TALLEST = 6  # with a panel's width, this fills three quarters of the registers on every CPU
+DOT_ROWS = 12  # beyond this many rows, transposing B pays
+ROUNDING_ROWS = 48  # beyond this many, rounding B to a faster type pays
+RESTAGE_ROWS = 256  # beyond this many, widening packed weights once for a block beats widening them in each tile
+
+
+def better_transposed(problem: Problem, target: Target) -> bool:
+    if problem.b.panels or problem.b.coding or problem.a.coding:
+        return not (problem.b.panels or problem.b.coding)  # prepared weights go on the right
+    if min(problem.m, problem.n) <= few_columns(target, sum_format(problem.a.format, problem.b.format)):
+        return problem.n < problem.m
+    return problem.out.storage(problem.m, problem.n).order == "columns"
+
+
+def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int | None], name: str | None) -> Recipe:
+    """`tile` and `name` are the rows, columns and instruction that the user asked for, if any."""
+    m, n, k = problem.m, problem.n, problem.k
+    a, b = problem.a.storage(m, k), problem.b.storage(k, n)
+    path, engine = _path(problem, b, target, name)
+    instruction = engine.instruction
+    usual = _usual_tile(TALLEST if tile[0] else m, path, instruction, target)
+    tallest, width = tile[0] or usual[0], tile[1] or usual[1]
+    # Tall tiles of quantized weights come in fewer heights, since each is long to compile.
+    row_unit = 2 if path == "coded" and tallest > 4 and tallest % 2 == 0 else instruction.m
+    _check_tile(tallest, width, path, instruction, target)
+    panels = _panels(b, path, instruction, width)
+    if path == "coded" and b.coding:
+        depth = coded_recipes.loop_depth(b.coding.format, tallest)
+    elif path in ("dot", "in place"):
+        depth = max(instruction.k, 64 // b.format.bytes) if path == "dot" else instruction.k  # a line of each column
+    else:
+        steps = 2 if target.vector_bytes == 64 or instruction.m > 1 else 4
+        depth = max(steps * instruction.k, panels.group)
+    out, bias = (
+        matrix and Storage(matrix.format, "rows" if matrix.storage(1, n).order == "rows" else "strided")
+        for matrix in (problem.out, problem.bias)
+    )
+    assert out
+    return Recipe(
+        *(target, engine, path, a, b, out, bias, problem.activation),
+        heights=_heights(m, tallest, row_unit),
+        width=width,
+        depth=depth,
+        panels=panels,
+        least_strips=2 if path == "staged" or (path == "packed" and m > tallest) else 1,
+        row_unit=row_unit,
+        integer_block=b.coding.format.block if b.coding and instruction.a.format.is_integer else 0,
+    )
+
+
+def _path(problem: Problem, b: Storage, target: Target, name: str | None) -> tuple[Path, Engine]:
+    if b.coding:
+        engine, in_registers = coded_recipes.choose(problem, b.coding.format, target, name)
+        return ("coded" if in_registers else "staged"), engine
+    formats, m = (f32 if problem.a.coding else problem.a.format, b.format), problem.m
+    # Rounding a whole operand pays only when many rows share the result.
+    precision = problem.precision if (m > ROUNDING_ROWS or name) and not problem.a.coding else "exact"
+    staged = choose_engine(target, *formats, precision, name=name)
+    if b.panels:
+        wanted = staged.instruction.b.format
+        restage = wanted is not b.format and (m > RESTAGE_ROWS or wanted.bits < b.format.bits)
+        return ("staged" if restage else "packed"), staged
+    if b.order == "columns" and m <= DOT_ROWS and not name:
+        dot = choose_engine(target, *formats, along_k=True)
+        if problem.k >= 2 * dot.instruction.k:
+            return "dot", dot
+    if b.order == "rows" and m <= TALLEST and not name:
+        return "in place", choose_engine(target, *formats, rows=1)
+    return "staged", staged
+
+
+def _usual_tile(m: int, path: Path, instruction: Instruction, target: Target) -> tuple[int, int]:
+    if path == "coded":
+        rows, vectors = coded_recipes.register_tile(m, target)
+        return rows, vectors * instruction.n
+    if path == "dot":
+        return (m, 8 // m) if m <= 2 else (4, target.registers // 8)
+    panel = panel_width(target, instruction.c.format)
+    if m <= 2 and path != "staged":
+        # Eight independent sums hide the instruction's latency, and several panels at once stream faster.
+        return max(m, instruction.m), max(8 // m * instruction.n, panel)
+    return TALLEST, panel
+
+
+def _check_tile(tallest: int, width: int, path: Path, instruction: Instruction, target: Target) -> None:
+    least = instruction.n if path in ("dot", "coded") else instruction.c.width
+    if tallest % instruction.m or width < least or width.bit_count() != 1:
+        raise TileryError(
+            f"a {tallest}x{width} tile does not suit {instruction.name}: its rows must be a multiple of "
+            f"{instruction.m}, and its columns a power of two from {least}"
+        )
+    rows, columns = tallest // instruction.m, width // instruction.n
+    needed = rows * columns + min(rows, columns) + 1
+    if needed > target.registers:
+        raise TileryError(
+            f"a {tallest}x{width} tile needs {needed} vector registers with {instruction.name}, "
+            f"but {target.name} has {target.registers}"
+        )
+
+
+def _heights(m: int, tallest: int, unit: int) -> tuple[int, ...]:
+    """Every height from half the tallest, so that any number of rows from there up splits into them."""
+    shortest, padded = (tallest // unit + 1) // 2 * unit, m + -m % unit
+    if padded < shortest or padded == tallest <= 2:
+        return (padded,)
+    return tuple(range(shortest, tallest + 1, unit))
+
+
+def _panels(b: Storage, path: Path, instruction: Instruction, width: int) -> Panels:
+    if b.coding:
+        return Panels(b.coding.width if path == "coded" else width, 1, 32)
+    return b.panels if b.panels and path == "packed" else panels_for(instruction.b.format, instruction.k, width)
