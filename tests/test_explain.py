@@ -249,7 +249,7 @@ sys.argv = ["tilery", "explain", "v_mfma_f32_16x16x4_f32", "--target", "gfx942"]
 try:
     cli.main()
 finally:
-    assert not {"numpy", "llvmlite", "rich", "tilery.catalog.wgmma"} & set(sys.modules)
+    assert not {"numpy", "llvmlite", "typer", "tilery.catalog.wgmma"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -56,7 +56,9 @@ def form(record: Instruction | Support, target: Target) -> Form:
     opcode = record.encoding.opcode << 16
     if record.encoding.form == "VOP3P":
         slots = _slots(record, "vgpr", "vgpr")
-        if "rdna3" in target.features:  # LLVM spells its constants as f64, whatever the sums' type
+        if (
+            "rdna3" in target.features and target.wave == 32
+        ):  # LLVM spells these constants as f64, whatever the sums' type
             slots = tuple(slot._replace(format=f64) for slot in slots)
         return Form(8, RDNA | opcode | _OP_SEL_HI | _THIRD_OP_SEL_HI, slots, fields)
     slots = _slots(record, "vgpr agpr", "agpr" if "cdna1" in target.features else "vgpr agpr")

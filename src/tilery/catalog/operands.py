@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from tilery.formats import Format, bf16, f16, f32, i8, i32, u8, u32, u64
@@ -85,7 +85,8 @@ class Cell(NamedTuple):
     block: int
 
 
-def cells(operand: Fragment, k_axis: int, k: int, shift: int = 0, lanes: tuple[int, ...] = ()) -> list[Cell]:
+@lru_cache(maxsize=8)
+def cells(operand: Fragment, k_axis: int, k: int, shift: int, lanes: tuple[int, ...]) -> tuple[Cell, ...]:
     """Every cell of an operand that is read `shift` bits further on, with each lane reading from `lanes[lane]`."""
     layout = operand.layout
     stretch = k // layout.shape[k_axis] if operand.span > 1 else 1
@@ -105,4 +106,4 @@ def cells(operand: Fragment, k_axis: int, k: int, shift: int = 0, lanes: tuple[i
             Cell(source, *place, width, (row + at[0]) * down, (column + at[1]) * across, block + at[2])
             for place, at in places
         )
-    return sorted(found)
+    return tuple(sorted(found))

@@ -183,7 +183,7 @@ class Instruction:
         if held.passing == "descriptor":
             raise TileryError(f"{self.name} reads {operand} from shared memory, so it has no cells in registers")
         lanes = next((effect.lanes for effect in self.effects(operand, given_only=True) if effect.lanes), ())
-        return cells(held, k_axis(operand), self.k, self.shift(operand), lanes)
+        return list(cells(held, k_axis(operand), self.k, self.shift(operand), lanes))
 
     def _repr_svg_(self) -> str:
         from tilery.catalog.lane_map import lane_map

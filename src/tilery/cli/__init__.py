@@ -1,12 +1,15 @@
 """The `tilery` command. A failed check exits 1, and a refusal exits 2."""
 
+import os
 import sys
 from collections.abc import Iterable
 from importlib import import_module
-
-import typer
+from typing import TYPE_CHECKING
 
 from tilery.errors import TileryError
+
+if TYPE_CHECKING:
+    import typer
 
 # Each command, and the module that has it.
 COMMANDS = {
@@ -14,13 +17,15 @@ COMMANDS = {
     "compile": "compile",
     "targets": "targets",
     "instructions": "instructions",
-    "explain": "instructions",
+    "explain": "explain",
     "asm": "assembly",
     "disasm": "assembly",
 }
 
 
-def application(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+def application(commands: Iterable[str] = COMMANDS) -> "typer.Typer":
+    import typer
+
     app = typer.Typer(
         help="A compiler for matrix engines.",
         callback=lambda: None,  # without one, a lone command would not be called by its name
@@ -38,7 +43,14 @@ def main() -> None:
     # Only the command that was asked for is imported: some need NumPy and LLVM, which are slow to load.
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
+        if asked == ["explain"]:
+            import_module("tilery.cli.explain").explain()
+            sys.stdout.flush()
+            sys.exit(0)
         application(asked or COMMANDS)()
+    except BrokenPipeError:  # the reader, such as head, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except TileryError as error:
         print(f"tilery: {error}", file=sys.stderr)
         sys.exit(2)
