@@ -6,9 +6,26 @@ from itertools import product
 
 from tilery.catalog import modifiers
 from tilery.catalog.amd import CALCULATOR, factor, indices, llvm_type, spelled
-from tilery.catalog.operands import Fragment, e8m0, exchanged, fragment
+from tilery.catalog.operands import Fragment, exchanged, fragment
 from tilery.catalog.records import Encoding, Instruction, Intrinsic, Modifier, Support
-from tilery.formats import Format, bf16, e2m1, e2m3, e3m2, e4m3, e4m3fnuz, e5m2, e5m2fnuz, f16, f32, f64, i8, i32, tf32
+from tilery.formats import (
+    Format,
+    bf16,
+    e2m1,
+    e2m3,
+    e3m2,
+    e4m3,
+    e4m3fnuz,
+    e5m2,
+    e5m2fnuz,
+    e8m0,
+    f16,
+    f32,
+    f64,
+    i8,
+    i32,
+    tf32,
+)
 from tilery.layout import Layout
 
 GUIDE = "AMD's CDNA4 instruction set guide"

@@ -6,9 +6,9 @@ from itertools import product
 
 from tilery.catalog import modifiers
 from tilery.catalog.nvidia import CUTE, factor, metadata, piece, spelled, sums
-from tilery.catalog.operands import Fragment, b1, e8m0, exchanged, ue4m3
+from tilery.catalog.operands import Fragment, b1, exchanged, ue4m3
 from tilery.catalog.records import Instruction, Intrinsic
-from tilery.formats import Format, bf16, e2m1, e2m3, e3m2, e4m3, e5m2, f16, f32, f64, i4, i8, i32, tf32, u4, u8
+from tilery.formats import Format, bf16, e2m1, e2m3, e3m2, e4m3, e5m2, e8m0, f16, f32, f64, i4, i8, i32, tf32, u4, u8
 from tilery.layout import Layout
 
 FP8 = (e4m3, e5m2)

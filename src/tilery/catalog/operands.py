@@ -10,7 +10,6 @@ from tilery.layout import Layout
 
 # Formats that only an instruction's operands have.
 b1 = Format("b1", "unsigned", 1)
-e8m0 = Format("e8m0", "float", 8, "float8_e8m0fnu", 8, 0, 127, "nan")
 ue4m3 = Format("ue4m3", "float", 8, "", 4, 3, 7, "nan")
 
 # The type of an AMX tile register that holds each format. Only engine operations take these.
