@@ -53,7 +53,9 @@ def onnxruntime(kind, a, w, threads):
     ]
     weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
     versions = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(helper.make_graph([node], "product", *ports, weights), ir_version=9, opset_imports=versions)
+    model = helper.make_model(
+        helper.make_graph([node], "product", *ports, weights), ir_version=9, opset_imports=versions
+    )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     session, feed = onnxruntime.InferenceSession(model.SerializeToString(), settings), {"a": left}
@@ -85,9 +87,14 @@ def _openvino_weights(kind, w):
     if kind == "f16":
         return ops.convert(ops.constant(np.ascontiguousarray(w.T)), ov.Type.f32)
     if kind == "fp8":
-        return ops.multiply(widened(ov.Type.f8e4m3, [n, k], _noise(n * k, low=8, high=127)), ops.constant(_scales(n, 1)))
+        return ops.multiply(
+            widened(ov.Type.f8e4m3, [n, k], _noise(n * k, low=8, high=127)), ops.constant(_scales(n, 1))
+        )
     if kind == "mxfp4":
-        element, scales = ov.Type.f4e2m1, widened(ov.Type.f8e8m0, [n, k // 32, 1], _noise(n * k // 32, low=122, high=128))
+        element, scales = (
+            ov.Type.f4e2m1,
+            widened(ov.Type.f8e8m0, [n, k // 32, 1], _noise(n * k // 32, low=122, high=128)),
+        )
     else:
         element, scales = ov.Type.i4, ops.constant(_scales(n, k // 32, 1))
     blocks = ops.multiply(widened(element, [n, k // 32, 32], _noise(n * k // 2)), scales)

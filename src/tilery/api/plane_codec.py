@@ -99,7 +99,7 @@ def _from_bytes(stored: Bytes, bits: int) -> Bytes:
     if bits == 6:
         quads = stored.reshape(-1, 3, 4, width)
         last = (quads[:, 0] & 3) << 4 | (quads[:, 1] & 3) << 2 | quads[:, 2] & 3
-        return np.concatenate([quads >> 2, last[:, None]], 1).reshape(-1, width)
+        return np.concatenate([quads >> 2, last[:, None]], 1, dtype=np.uint8).reshape(-1, width)
     return stored
 
 

@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tilery import catalog
 from tilery.catalog import Target
-from tilery.formats import bf16, f32, f64, i8, i16, i32, u8
+from tilery.formats import bf16, f16, f32, f64, i8, i16, i32, u8
 from tilery.kernels.codes import as_integers
 from tilery.kernels.cpu.decoding import round_depth
 from tilery.kernels.problem import Problem
 from tilery.kernels.selection import Engine, choose_engine
 from tilery.scaled_formats import ScaledFormat
 
-DECODE_ROWS = 24  # beyond this many, an f32 instruction is better fed from a block that is dequantized once
+SPLIT_ROWS = 2
+DECODE_ROWS = 12  # beyond this many, an f32 instruction is better fed from a block that is dequantized once
 ACTIVATION_BLOCK = 32  # of precision="int8"
 
 
-def choose(problem: Problem, format: ScaledFormat, target: Target, name: str | None) -> tuple[Engine, bool]:
-    """The engine, and whether B is decoded in registers. Otherwise it is dequantized a block at a time."""
-    integer = _integer_engine(problem, format, target)
-    if integer and name in (None, integer.instruction.name):
-        return integer, True
-    a = f32 if problem.a.coding else problem.a.format
+class Route(NamedTuple):
+    engine: Engine
+    in_registers: bool  # whether B is decoded there, rather than dequantized a block at a time
+    digits: int = 1
+
+
+def choose(problem: Problem, format: ScaledFormat, target: Target, name: str | None, one_strip: bool) -> Route:
+    """`one_strip` says whether a tile may be made as tall as A."""
+    a, coding = problem.a.format, problem.a.coding
+    if coding:
+        largest = _largest_integer(coding.format) if coding.format.block == format.block else None
+    else:
+        largest = 127 if problem.precision == "int8" and format.block == ACTIVATION_BLOCK and a is not f64 else None
+    if integer := _integer_engine(largest, format, target, name):
+        return Route(integer, True)
     # Every element format fits bf16, but an element with its offset taken off does not.
-    engine = choose_engine(target, a, f32 if format.offsets else bf16, problem.precision, rows=1, name=name)
+    b = f32 if format.offsets else bf16
+    splits = one_strip and a in (bf16, f16) and format.element.bits == 4 and problem.m <= SPLIT_ROWS
+    # Three integer products of bytes cost less than widening each weight to f32.
+    splits = splits and bool(name or choose_engine(target, a, b).instruction.b.format is f32)
+    if splits and (integer := _integer_engine(128, format, target, name)):
+        return Route(integer, True, digits=3)
+    engine = choose_engine(target, f32 if coding else a, b, problem.precision, rows=1, name=name)
     sums_in = engine.instruction.b.format
-    return engine, sums_in is bf16 or (sums_in is not f64 and problem.m <= DECODE_ROWS)
+    return Route(engine, sums_in is bf16 or (sums_in is not f64 and problem.m <= DECODE_ROWS))
 
 
 def _largest_integer(format: ScaledFormat) -> int | None:
@@ -34,13 +52,8 @@ def _largest_integer(format: ScaledFormat) -> int | None:
     return max(map(abs, found[0]))
 
 
-def _integer_engine(problem: Problem, format: ScaledFormat, target: Target) -> Engine | None:
-    """An integer dot product, where both operands are small integers or A may be rounded to them."""
-    if problem.a.coding:
-        a = _largest_integer(problem.a.coding.format) if problem.a.coding.format.block == format.block else None
-    else:
-        rounds = problem.precision == "int8" and format.block == ACTIVATION_BLOCK and problem.a.format is not f64
-        a = 127 if rounds else None
+def _integer_engine(a: int | None, format: ScaledFormat, target: Target, name: str | None) -> Engine | None:
+    """An integer dot product for bytes of A up to `a` in magnitude, if B's elements are small integers too."""
     b = _largest_integer(format)
     if a is None or b is None:
         return None
@@ -51,16 +64,17 @@ def _integer_engine(problem: Problem, format: ScaledFormat, target: Target) -> E
         for each in catalog.instructions(target)
         if (each.m, each.k, each.a.format) == (1, 4, i8) and each.c.format in sums and each.n * 4 == target.vector_bytes
     ]
+    usable = [each for each in usable if name in (None, each.name)]
     if not usable:
         return None
     best = max(usable, key=lambda each: (each.c.format is i32, each.b.format is i8))
     return Engine(best, i8, i8, b if best.b.format is u8 else 0)
 
 
-def register_tile(m: int, target: Target) -> tuple[int, int]:
+def register_tile(m: int, digits: int, target: Target) -> tuple[int, int]:
     """Rows and vectors. Sums take half the registers, and decoding the rest; tall tiles decode least often."""
     rows = m if m <= 2 else 4 if m <= 4 else 8
-    return rows, target.registers // 2 // max(rows, 2)
+    return rows, target.registers // 2 // max(rows * (4 if digits > 1 else 1), 2)
 
 
 def loop_depth(format: ScaledFormat, rows: int) -> int:

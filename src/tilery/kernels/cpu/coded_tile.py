@@ -6,6 +6,7 @@ Each block's products are summed with no scale, and the scales are applied to th
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 from tilery import lang as tl
 from tilery.catalog import Instruction
@@ -25,7 +26,8 @@ def multiply(
     if not format.block:
         return b.with_column_scales(tile.float_sums(0, depth))
     total = tl.Variable(tl.full(tile.layout, 0, tl.f32))
-    for block in tl.range(tl.ceil_div(depth, format.block)):
+    for entry in tl.range(tl.ceil_div(depth, format.block) if a.entries is None else a.entries):
+        block = tl.peek(a.origins[:, entry:].pointer, tl.i32).to(tl.i64) if a.origins else entry
         k = block * format.block
         scales = b.planes[1][block:]
         for column in range(0, shape[1], b.coding.width):  # those of the next tile
@@ -34,11 +36,11 @@ def multiply(
             total.value += tile.dequantized_sums(k, format.block)
             continue
         size = format.block if format.block <= recipe.a_unit else tl.minimum(depth - k, format.block)
-        sums = tile.integer_sums(block) if recipe.integer_block else tile.float_sums(k, size)
+        sums = tile.integer_sums(block, entry) if recipe.integer_block else tile.float_sums(k, size)
         scale = b.scale(k, shape[1])
         assert scale is not None
         if recipe.integer_block:
-            scale = tl.load(a.per_block(a.factors, block), tile.layout) * scale
+            scale = tl.load(a.per_block(a.factors, entry), tile.layout) * scale
         total.value = tl.fma(sums, scale, total.value)
     return b.with_column_scales(total.value)
 
@@ -60,7 +62,7 @@ def as_words(sums: tl.Tile) -> tl.Tile:
 class _Tile:
     def __init__(self, recipe: Recipe, a: Left, b: Codes, shape: tuple[int, int], prefetch: Prefetch | None) -> None:
         self.recipe, self.a, self.b, self.prefetch = recipe, a, b, prefetch
-        self.instruction, (self.rows, self.columns) = recipe.engine.instruction, shape
+        self.instruction, self.rows, self.columns = recipe.engine.instruction, shape[0] * recipe.digits, shape[1]
         self.layout = tl.Layout.vectors(shape, self.instruction.n)
         # Columns are decoded a few vectors at a time, since each needs several registers on the way.
         self.group = min(self.columns, recipe.target.registers // 8 * self.instruction.n)
@@ -85,7 +87,7 @@ class _Tile:
 
         return self._sums(tl.full(self.group_layout, 0, tl.f32), k, depth, pieces)
 
-    def integer_sums(self, block: tl.Tile) -> tl.Tile:
+    def integer_sums(self, block: tl.Tile, entry: tl.Tile) -> tl.Tile:
         shift, size = self.recipe.engine.b_shift, self.recipe.integer_block
 
         def pieces(index: tl.Tile, column: int) -> Pieces:
@@ -95,9 +97,11 @@ class _Tile:
         # Starting from the correction for B's shift costs nothing, and 16-bit sums may then wrap on the way.
         start = tl.full(self.group_layout, 0, tl.i32)
         if shift:
-            start = tl.load(self.a.per_block(self.a.corrections, block), self.group_layout)
-        words = self._sums(start, block * size, size, pieces)
-        return (words if self.instruction.c.format is tl.i32 else self._added_halves(words)).to(tl.f32)
+            start = tl.load(self.a.per_block(self.a.corrections, entry), self.group_layout)
+        words = self._sums(start, block * size, size, pieces, entry * size)
+        words, rows = words if self.instruction.c.format is tl.i32 else self._added_halves(words), self.layout.shape[0]
+        digits = [tl.take(words, 0, range(top, top + rows), self.layout) for top in range(0, self.rows, rows)]
+        return reduce(lambda higher, digit: (higher << 8) + digit, digits[::-1]).to(tl.f32)
 
     def _added_halves(self, words: tl.Tile) -> tl.Tile:
         adder, count = choose_engine(tl.target(), tl.i16, tl.i16).instruction, self.rows * self.columns
@@ -105,7 +109,16 @@ class _Tile:
         ones = tl.full(adder.a.layout, 1, tl.i16)
         return tl.mma(ones, halves, tl.accumulator(adder, 1, count), adder).relabel(words.layout)
 
-    def _sums(self, start: tl.Tile, k: tl.Index, depth: tl.Index, pieces: Callable[[tl.Tile, int], Pieces]) -> tl.Tile:
+    def _sums(
+        self,
+        start: tl.Tile,
+        k: tl.Index,
+        depth: tl.Index,
+        pieces: Callable[[tl.Tile, int], Pieces],
+        a_k: tl.Index | None = None,
+    ) -> tl.Tile:
+        """Add to `start` the products of `depth` rows of B from `k`, and of A's columns from there or `a_k`."""
+        values = self.a.values[:, k if a_k is None else a_k :]
         instruction, step = self.instruction, round_depth(self.b.element)
         sums = {column: tl.Variable(as_sums(start, instruction)) for column in range(0, self.columns, self.group)}
         left = instruction.a.layout.tiled((self.rows, instruction.k))
@@ -113,9 +126,11 @@ class _Tile:
         for offset in tl.range(0, tl.ceil_div(depth, step), unroll):
             if self.prefetch:
                 self.prefetch(self.b.planes[0])
-            for index in (k // step + offset + each for each in range(unroll)):
+            for index in (offset + each for each in range(unroll)):
                 for column, total in sums.items():
-                    for at, right in pieces(index, column):
-                        a = tl.load(self.a.values[:, index * step + at :], left)
+                    for at, right in pieces(k // step + index, column):
+                        a = tl.load(values[:, index * step + at :], left)
                         total.value = tl.mma(a, right, total.value, instruction)
-        return tl.concatenate([as_words(total.value) for total in sums.values()], 1).relayout(self.layout)
+        return tl.concatenate([as_words(total.value) for total in sums.values()], 1).relayout(
+            tl.Layout.vectors((self.rows, self.columns), instruction.n)
+        )

@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
     least_strips: int  # 1 if one tile's height may be all the rows, else 2
     row_unit: int  # heights are multiples of this, and A is padded to one
     integer_block: int = 0  # on the coded path with an integer instruction, how much of K shares its scales
+    digits: int = 1  # how many rows of bytes each row of A then becomes
 
     @property
     def reads_panels(self) -> bool:
@@ -99,9 +100,13 @@ class Left(NamedTuple):
     values: tl.View
     corrections: tl.View | None = None  # for B's shift
     factors: tl.View | None = None  # each block's scale
+    # Where a block of K may have several entries, one after another: each entry's block, and their number.
+    origins: tl.View | None = None
+    entries: tl.Tile | None = None
 
     def below(self, row: tl.Index) -> Left:
-        return Left(self.values[row:], self.corrections and self.corrections[row:], self.factors and self.factors[row:])
+        corrections, factors = (view and view[row:] for view in (self.corrections, self.factors))
+        return self._replace(values=self.values[row:], corrections=corrections, factors=factors)
 
     @staticmethod
     def per_block(view: tl.View | None, block: tl.Tile) -> tl.View:

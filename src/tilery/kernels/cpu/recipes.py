@@ -29,9 +29,14 @@ def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int 
     """`tile` and `name` are the rows, columns and instruction that the user asked for, if any."""
     m, n, k = problem.m, problem.n, problem.k
     a, b = problem.a.storage(m, k), problem.b.storage(k, n)
-    path, engine = _path(problem, b, target, name)
+    path: Path
+    if b.coding:
+        engine, in_registers, digits = coded_recipes.choose(problem, b.coding.format, target, name, not tile[0])
+        path = "coded" if in_registers else "staged"
+    else:
+        (path, engine), digits = _dense_path(problem, b, target, name), 1
     instruction = engine.instruction
-    usual = _usual_tile(TALLEST if tile[0] else m, path, instruction, target)
+    usual = _usual_tile(TALLEST if tile[0] else m, path, instruction, target, digits)
     tallest, width = tile[0] or usual[0], tile[1] or usual[1]
     # Tall tiles of quantized weights come in fewer heights, since each is long to compile.
     row_unit = 2 if path == "coded" and tallest > 4 and tallest % 2 == 0 else instruction.m
@@ -58,13 +63,11 @@ def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int 
         least_strips=2 if path == "staged" or (path == "packed" and m > tallest) else 1,
         row_unit=row_unit,
         integer_block=b.coding.format.block if b.coding and instruction.a.format.is_integer else 0,
+        digits=digits,
     )
 
 
-def _path(problem: Problem, b: Storage, target: Target, name: str | None) -> tuple[Path, Engine]:
-    if b.coding:
-        engine, in_registers = coded_recipes.choose(problem, b.coding.format, target, name)
-        return ("coded" if in_registers else "staged"), engine
+def _dense_path(problem: Problem, b: Storage, target: Target, name: str | None) -> tuple[Path, Engine]:
     formats, m = (f32 if problem.a.coding else problem.a.format, b.format), problem.m
     # Rounding a whole operand pays only when many rows share the result.
     precision = problem.precision if (m > ROUNDING_ROWS or name) and not problem.a.coding else "exact"
@@ -82,9 +85,9 @@ def _path(problem: Problem, b: Storage, target: Target, name: str | None) -> tup
     return "staged", staged
 
 
-def _usual_tile(m: int, path: Path, instruction: Instruction, target: Target) -> tuple[int, int]:
+def _usual_tile(m: int, path: Path, instruction: Instruction, target: Target, digits: int) -> tuple[int, int]:
     if path == "coded":
-        rows, vectors = coded_recipes.register_tile(m, target)
+        rows, vectors = coded_recipes.register_tile(m, digits, target)
         return rows, vectors * instruction.n
     if path == "dot":
         return (m, 8 // m) if m <= 2 else (4, target.registers // 8)
