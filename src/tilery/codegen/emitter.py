@@ -6,11 +6,11 @@ It runs programs first..stop-1, and takes each of its parameters from one 8-byte
 
 from collections.abc import Callable, Sequence
 
-from tilery.codegen import arithmetic, conversion, lookup, matrix, memory, platforms
+from tilery.codegen import arithmetic, conversion, lanes, lookup, matrix, memory, platforms
 from tilery.codegen.ordering import just_in_time, pinned
-from tilery.codegen.writer import Operand, Writer, llvm_type
+from tilery.codegen.writer import Operand, Writer, llvm_type, require_one_space
 from tilery.formats import i32, i64, pointer
-from tilery.ir import Block, Function, Op, Type, Value, constant, verify
+from tilery.ir import Access, Block, Function, Op, Type, Value, constant, verify
 
 _PROGRAM = Value(Type(i64))
 _SCRATCH = Value(Type(pointer))
@@ -24,12 +24,14 @@ def to_llvm(function: Function) -> str:
     if function.is_kernel and target.is_cpu:
         params = _emit_cpu_kernel(out, function)
     else:
-        params = [Operand(llvm_type(each.type), out.fresh()) for each in function.body.params]
+        params = [Operand(out.type_of(each.type), out.fresh()) for each in function.body.params]
         out.operands.update(zip(function.body.params, params, strict=True))
         if function.scratch_bytes:
             size = f"[{function.scratch_bytes} x i8]"
             out.module["scratch"] = f"@scratch.memory = internal addrspace(3) global {size} undef, align 128"
-            out.operands[_SCRATCH] = out.let("ptr", "addrspacecast ptr addrspace(3) @scratch.memory to ptr")
+        shared = Operand("ptr addrspace(3)", "@scratch.memory" if function.scratch_bytes else "null")
+        infers = target.architecture == "nvidia" and function.scratch_bytes
+        out.operands[_SCRATCH] = out.cast("addrspacecast", shared, "ptr") if infers else shared
         _emit_block(out, function.body)
     result = out[function.body.yields[0]] if function.body.yields else Operand("void", "")
     header = f"define {platform.convention}{result.type} @{function.name}({', '.join(map(str, params))}) #0 {{"
@@ -54,7 +56,7 @@ def _emit_cpu_kernel(out: Writer, function: Function) -> list[Operand]:
     for index, param in enumerate(function.body.params):
         slot = Value(Type(pointer))
         ops.append(Op("offset", (arguments, constant(Type(i64), 8 * index)), results=(slot,)))
-        ops.append(Op("load", (slot,), param.type, (param,)))
+        ops.append(Op("load", (slot,), Access(param.type), (param,)))
     _for(out, Op("for", (first, stop, constant(Type(i64), 1)), body=Block([_PROGRAM], ops + function.body.ops)))
     return [out[value] for value in names]
 
@@ -75,7 +77,7 @@ def _loop(out: Writer, op: Op, enter: Operand | None, firsts: Sequence[Value]) -
     changing = []
     for param, first, following in zip(op.body.params, firsts, nexts, strict=True):
         # A value that the body only reads needs no phi.
-        out.operands[param] = out[first] if following is param else Operand(llvm_type(param.type), out.fresh())
+        out.operands[param] = out[first] if following is param else Operand(out[first].type, out.fresh())
         if following is not param:
             changing.append((param, first, following))
     out.do(f"br {enter}, label %{top}, label %{after}" if enter else f"br label %{top}")
@@ -103,6 +105,7 @@ def _join(out: Writer, op: Op, skipped_from: str | None, after: str) -> None:
     out.start(after)
     for result, first, last in zip(op.results[::-1], op.operands[::-1], op.body.yields[::-1], strict=False):
         merged = out[last]
+        require_one_space(merged, out[first])
         if skipped_from and merged != out[first]:
             phi = f"phi {merged.type} [{out[first].name}, %{skipped_from}], [{merged.name}, %{end}]"
             merged = out.let(merged.type, phi)
@@ -131,7 +134,12 @@ def _when(out: Writer, op: Op) -> None:
 def _position(out: Writer, op: Op) -> Operand:
     if out.target.is_cpu:
         return out[_PROGRAM if op.name == "program" else constant(Type(i64), 0)]
-    return out.cast("zext", out.call("i32", getattr(platforms.PLATFORMS[out.target.architecture], op.name)), "i64")
+    return lanes.position(out, op)
+
+
+def _scratch(out: Writer, op: Op) -> Operand:
+    base, start = out[_SCRATCH], op.detail[0]
+    return out.let(base.type, f"getelementptr i8, {base}, i64 {start}") if start else base
 
 
 def _pause(out: Writer, _: Op) -> None:
@@ -146,7 +154,7 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     **dict.fromkeys(("div", "mod"), arithmetic.divide),
     **dict.fromkeys(("min", "max"), arithmetic.extreme),
     **dict.fromkeys(("fma", "abs", "sqrt"), arithmetic.intrinsic),
-    **dict.fromkeys(("program", "lane"), _position),
+    **dict.fromkeys(("program", "lane", "wave"), _position),
     "neg": arithmetic.negate,
     "compare": arithmetic.compare,
     "select": arithmetic.select,
@@ -164,7 +172,9 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "prefetch": memory.prefetch,
     "atomic": memory.atomic,
     "call": memory.call,
-    "scratch": lambda out, _: out[_SCRATCH],
+    "scratch": _scratch,
+    "barrier": lanes.barrier,
+    "exchange": lanes.exchange,
     "pause": _pause,
     "for": _for,
     "repeat": _repeat,

@@ -39,45 +39,45 @@ done:
 
 
 def offset(out: Writer, op: Op) -> Operand:
-    return out.let("ptr", f"getelementptr i8, {out[op.operands[0]]}, {out[op.operands[1]]}")
+    return out.let(out[op.operands[0]].type, f"getelementptr i8, {out[op.operands[0]]}, {out[op.operands[1]]}")
 
 
 def load(out: Writer, op: Op) -> Operand:
-    type: Type = op.detail
+    type, alignment = op.results[0].type, op.detail.alignment(out.target)
     address, *count = (out[each] for each in op.operands)
-    plain = llvm_type(type)
+    plain = out.type_of(type)
     if count and _has_masks(out, type):
         vector = f"<{type.width} x {scalar_type(type.format)}>"
-        arguments = _aligned(out, address, type), _mask(out, count[0], type), Operand(vector, "zeroinitializer")
-        return out.cast("bitcast", out.call(vector, f"llvm.masked.load.{mangled(type, True)}.p0", *arguments), plain)
+        arguments = _aligned(address, alignment), _mask(out, count[0], type), Operand(vector, "zeroinitializer")
+        return out.cast("bitcast", out.call(vector, f"llvm.masked.load.{_overload(type, address)}", *arguments), plain)
     if count:
         source, address = address, _buffer(out, type)
         out.do(f"store {plain} zeroinitializer, {address}")
         _copy(out, address, source, count[0], type)
-    return out.let(plain, f"load {plain}, {address}, align {_alignment(out, type)}")
+    return out.let(plain, f"load {plain}, {address}, align {1 if count else alignment}")
 
 
 def store(out: Writer, op: Op) -> None:
-    type = op.operands[0].type
+    type, alignment = op.operands[0].type, op.detail.alignment(out.target)
     value, address, *count = (out[each] for each in op.operands)
     if not count:
-        out.do(f"store {value}, {address}, align {_alignment(out, type)}")
+        out.do(f"store {value}, {address}, align {alignment}")
     elif _has_masks(out, type):
         value = out.cast("bitcast", value, f"<{type.width} x {scalar_type(type.format)}>")
-        arguments = value, _aligned(out, address, type), _mask(out, count[0], type)
-        out.call("void", f"llvm.masked.store.{mangled(type, True)}.p0", *arguments)
+        arguments = value, _aligned(address, alignment), _mask(out, count[0], type)
+        out.call("void", f"llvm.masked.store.{_overload(type, address)}", *arguments)
     else:
         buffer = _buffer(out, type)
         out.do(f"store {value}, {buffer}")
         _copy(out, address, buffer, count[0], type)
 
 
-def _alignment(out: Writer, type: Type) -> int:
-    return 1 if out.target.is_cpu else type.format.bytes
+def _overload(type: Type, address: Operand) -> str:
+    return f"{mangled(type, True)}.p{address.type[-2] if address.type != 'ptr' else 0}"
 
 
-def _aligned(out: Writer, address: Operand, type: Type) -> Operand:
-    return Operand("ptr", f"align {_alignment(out, type)} {address.name}")
+def _aligned(address: Operand, alignment: int) -> Operand:
+    return Operand(address.type, f"align {alignment} {address.name}")
 
 
 def _has_masks(out: Writer, type: Type) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilery.catalog import Target
+from tilery.errors import TileryError
 from tilery.formats import Format, f32, f64, pointer
 from tilery.ir import Type, Value
 
@@ -54,6 +55,11 @@ def literal(type: Type, value: Any) -> Operand:
     return Operand(llvm_type(type), spell(value) if type.width == 1 else f"splat ({scalar} {spell(value)})")
 
 
+def require_one_space(first: Operand, second: Operand) -> None:
+    if first.type != second.type:
+        raise TileryError("on an AMD GPU a pointer is either global or into scratch; use a branch to choose")
+
+
 class Writer:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -62,11 +68,21 @@ class Writer:
         self.module: dict[str, str] = {}  # declarations and helpers, by name
         self.operands: dict[Value, Operand] = {}
         self.label = "entry"
+        # LLVM does not infer AMD's address spaces here, and a flat access is slow, so pointers carry theirs.
+        self.global_pointer = "ptr addrspace(1)" if target.architecture == "amd" else "ptr"
         self.ptx_version = 0  # the newest that an instruction has needed
         self._count = 0
 
     def __getitem__(self, value: Value) -> Operand:
-        return self.operands[value] if value.literal is None else literal(value.type, value.literal)
+        if value.literal is None:
+            return self.operands[value]
+        return (
+            Operand(self.global_pointer, "null") if value.type.format is pointer else literal(value.type, value.literal)
+        )
+
+    def type_of(self, type: Type) -> str:
+        """How a parameter or a loaded value of this type is spelled."""
+        return self.global_pointer if type.format is pointer and type.width == 1 else llvm_type(type)
 
     def fresh(self, prefix: str = "%v") -> str:
         self._count += 1
@@ -88,9 +104,11 @@ class Writer:
         return self.let(left.type, f"{opcode} {left}, {right.name}")
 
     def compare(self, test: str, left: Operand, right: Operand, width: int) -> Operand:
+        require_one_space(left, right)
         return self.let(vector_type("i1", width), f"{test} {left}, {right.name}")
 
     def select(self, condition: Operand, yes: Operand, no: Operand) -> Operand:
+        require_one_space(yes, no)
         return self.let(yes.type, f"select {condition}, {yes}, {no}")
 
     def cast(self, opcode: str, value: Operand, type: str) -> Operand:

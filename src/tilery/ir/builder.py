@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 from math import gcd
 from typing import Any
@@ -10,8 +11,18 @@ from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.ir.folding import fold, known_multiple
-from tilery.ir.nodes import Block, Function, Op, Type, Value
+from tilery.ir.nodes import Block, Function, Line, Op, Type, Value
 from tilery.ir.rules import INDEX, PURE, result_type
+
+_NOT_THE_AUTHORS = ("tilery.ir.", "tilery.lang.", "contextlib")
+
+
+def _line() -> Line:
+    """The innermost line being run that is the kernel's own. Finding it costs far less than making an operation."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_AUTHORS):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 @dataclass(eq=False)
@@ -20,6 +31,7 @@ class Scope:
 
     name: str
     operands: tuple[Value, ...]
+    line: Line | None = None
     block: Block = field(default_factory=Block)
     carried: dict[Slot, Value] = field(default_factory=dict)  # each slot's value on entry
     shared: list[object] = field(default_factory=list)  # keys of the expressions first made here
@@ -48,7 +60,7 @@ class Builder:
         if type is None:
             raise TileryError(f"{name} has no result")
         if name not in PURE:
-            return self._append(name, operands, detail, type)
+            return self._append(name, operands, detail, type, _line())
         if folded := fold(name, operands, detail, type):
             return folded
         key = (name, detail, *(each if each.literal is None else (each.type, repr(each.literal)) for each in operands))
@@ -62,11 +74,11 @@ class Builder:
     def effect(self, name: str, *operands: Value, detail: Any = None) -> None:
         """Add an operation that has none."""
         self._check(name, operands, detail)
-        self._scopes[-1].block.ops.append(Op(name, operands, detail))
+        self._scopes[-1].block.ops.append(Op(name, operands, detail, line=_line()))
 
     def open(self, name: str, *operands: Value) -> Scope:
         """Start the body of a `for`, `repeat` or `when`."""
-        scope = Scope(name, operands)
+        scope = Scope(name, operands, _line())
         if name == "for":
             index = Value(INDEX)
             index.multiple = gcd(operands[0].multiple, operands[2].multiple)
@@ -90,7 +102,7 @@ class Builder:
         for key in scope.shared:
             del self._shared[key]
         self._expired.update(block.params, *(op.results for op in block.ops))
-        op = Op(scope.name, (*scope.operands, *scope.carried.values()), body=block)
+        op = Op(scope.name, (*scope.operands, *scope.carried.values()), body=block, line=scope.line)
         for slot, before in scope.carried.items():
             slot.value = before if decided is False else Value(before.type, op)
         if decided is None:
@@ -133,8 +145,10 @@ class Builder:
             raise TileryError("a value is used after the loop or branch that made it; carry it out in a Variable")
         return result_type(name, [operand.type for operand in operands], detail)
 
-    def _append(self, name: str, operands: tuple[Value, ...], detail: Any, type: Type) -> Value:
-        op = Op(name, operands, detail)
+    def _append(
+        self, name: str, operands: tuple[Value, ...], detail: Any, type: Type, line: Line | None = None
+    ) -> Value:
+        op = Op(name, operands, detail, line=line)
         op.results = (Value(type, op),)
         self._scopes[-1].block.ops.append(op)
         return op.results[0]

@@ -52,7 +52,7 @@ def known_multiple(name: str, operands: tuple[Value, ...]) -> int:
     """A power of two that divides an integer result. Only those survive wrapping."""
     if name == "mul":
         product = operands[0].multiple * operands[1].multiple
-    elif name in ("add", "sub", "min", "max", "mod", "select"):
+    elif name in ("add", "sub", "min", "max", "mod", "select", "or", "xor"):
         product = gcd(operands[-2].multiple, operands[-1].multiple)
     else:
         return 1

@@ -11,6 +11,8 @@ from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.formats import Format, boolean, f32, f64
 
+Line = tuple[str, int]  # a Python file, and a line of it
+
 
 class Type(NamedTuple):
     format: Format
@@ -18,6 +20,20 @@ class Type(NamedTuple):
 
     def __repr__(self) -> str:
         return self.format.name if self.width == 1 else f"{self.format}x{self.width}"
+
+
+class Access(NamedTuple):
+    """What a load or store moves, and a power of two that its address is promised to be a multiple of."""
+
+    type: Type
+    promised: int = 1
+
+    def alignment(self, target: Target) -> int:
+        """A GPU needs each element aligned in any case."""
+        return max(self.promised, 1 if target.is_cpu else self.type.format.bytes)
+
+    def __repr__(self) -> str:
+        return f"{self.type} align {self.promised}" if self.promised > 1 else repr(self.type)
 
 
 class Value:
@@ -39,6 +55,7 @@ class Op:
     detail: Any = None  # what is fixed at compile time: a predicate, indices, an instruction
     results: tuple[Value, ...] = ()
     body: Block | None = None
+    line: Line | None = None  # where it was traced; pure operations have none
 
 
 @dataclass(eq=False, slots=True)

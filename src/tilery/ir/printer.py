@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable
 
-from tilery.ir.nodes import Block, Function, Value
+from tilery.ir.nodes import Block, Function, Op, Value
+
+
+def _says_nothing(op: Op) -> bool:
+    return op.name == "store" and op.detail.promised == 1
 
 
 def format_function(function: Function) -> str:
@@ -18,7 +22,7 @@ def format_function(function: Function) -> str:
     def add_block(block: Block, indent: str) -> None:
         for op in block.ops:
             results = f"{defined(op.results)} = " if op.results else ""
-            detail = "" if op.detail is None else f"[{op.detail}]"
+            detail = "" if op.detail is None or _says_nothing(op) else f"[{op.detail}]"
             line = f"{indent}{results}{op.name}{detail} {used(op.operands)}".rstrip()
             if op.body is None:
                 lines.append(line)

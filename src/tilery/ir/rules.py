@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilery.errors import TileryError
-from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer, u8, u16
+from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer, u8, u16, u32
 from tilery.ir import matrix_rules
-from tilery.ir.nodes import Type
+from tilery.ir.nodes import Access, Type
 
 Types = Sequence[Type]
 Rule = Callable[[Types, Any], Type | None]
@@ -114,15 +114,24 @@ def _lookup(types: Types, table: tuple[int, ...]) -> Type:
     return types[0]
 
 
-def _load(types: Types, loaded: Type) -> Type:
+def _load(types: Types, access: Access) -> Type:
+    loaded, promised = access
+    need(
+        isinstance(promised, int) and 0 < promised <= 128 and promised.bit_count() == 1, "an alignment of 1, 2, 4..128"
+    )
     need(list(types) in ([POINTER], [POINTER, INDEX]), "a pointer and an optional i64 count")
     need(_is_storable(loaded.format), "a format of whole bytes")
     return loaded
 
 
-def _store(types: Types, _: Any) -> None:
-    need(bool(types), "a value")
-    _load(types[1:], types[0])
+def _store(types: Types, access: Access) -> None:
+    need(list(types[:1]) == [access.type], f"a value of type {access.type}")
+    _load(types[1:], access)
+
+
+def _barrier(types: Types, detail: tuple[str, str]) -> None:
+    need(not types and detail[0] in ("workgroup", "wave"), "the scope 'workgroup' or 'wave'")
+    need(detail[1] in ("all", "scratch"), "the memory 'all' or 'scratch'")
 
 
 def _atomic(types: Types, detail: tuple[str, Format]) -> Type:
@@ -157,8 +166,9 @@ PURE: dict[str, Rule] = {
     "lookup": _lookup,  # table[index % len(table)]
     "offset": _fixed([POINTER, INDEX], POINTER),  # in bytes
     "program": _fixed([], INDEX),
-    "lane": _fixed([], INDEX),
-    "scratch": _fixed([], POINTER),  # the start of the program's scratch memory
+    "lane": _fixed([], INDEX),  # counted through all the program's waves
+    "wave": _fixed([], INDEX),
+    "scratch": _fixed([], POINTER),  # to the (start, size) of the program's scratch memory that its detail gives
 }
 
 RULES: dict[str, Rule] = {
@@ -168,7 +178,11 @@ RULES: dict[str, Rule] = {
     "tile_zero": matrix_rules.tile_zero,
     "tile_load": matrix_rules.tile_load,
     "tile_store": matrix_rules.tile_store,
-    # Any alignment. With a count, only that many leading elements are touched; the rest load as zero.
+    # Lanes are ordered only by barriers, even within a wave. Every lane of the scope must reach one together.
+    "barrier": _barrier,
+    # The first operand as another lane of this wave has it, counted modulo the wave. The whole wave takes part.
+    "exchange": _fixed([Type(u32), INDEX], Type(u32)),
+    # With a count, only that many leading elements are touched; the rest load as zero.
     "load": _load,
     "store": _store,
     "prefetch": _fixed([POINTER], None),  # into the cache level given; any address is safe

@@ -63,7 +63,7 @@ def _verify_plain(function: Function, op: Op) -> None:
         raise TileryError(f"{op.name} gives {result}, not {_types(op.results)}")
     if op.name in CPU_ONLY and not target.is_cpu:
         raise TileryError(f"{op.name} exists only on CPUs, not on {target.name}")
-    if op.name in ("program", "lane", "scratch") and not function.is_kernel:
+    if op.name in ("program", "lane", "wave", "scratch", "barrier", "exchange") and not function.is_kernel:
         raise TileryError(f"{op.name} exists only in kernels")
     if op.name in TILE_OPERATIONS:
         verify_tiles(target, op.name)

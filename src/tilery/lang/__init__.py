@@ -8,13 +8,14 @@ and whatever is known at trace time is folded away.
 from tilery.formats import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, pointer, u8, u16, u32, u64
 from tilery.lang.control import Variable, range, when, while_
 from tilery.lang.engines import issue, operand_layout, tile_load, tile_store, tile_zero
+from tilery.lang.lanes import barrier, exchange
 from tilery.lang.maths import exp, normal_cdf, sigmoid
 from tilery.lang.matrix import accumulator, mma, sum
 from tilery.lang.memory import load, prefetch, store
 from tilery.lang.shaping import concatenate, lookup, reduce, reinterpret, take
 from tilery.lang.system import atomic, call, pause, peek, poke
 from tilery.lang.tile import Index, Size, Tile, ceil_div, fma, full, maximum, minimum, round_up, scalar, sqrt, where
-from tilery.lang.tracing import lane_id, program_id, scratch, target, trace
+from tilery.lang.tracing import lane_id, program_id, scratch, target, trace, wave_id
 from tilery.lang.view import Blocking, View
 from tilery.layout import Layout
 
@@ -28,11 +29,13 @@ __all__ = [
     "View",
     "accumulator",
     "atomic",
+    "barrier",
     "bf16",
     "boolean",
     "call",
     "ceil_div",
     "concatenate",
+    "exchange",
     "exp",
     "f16",
     "f32",
@@ -78,6 +81,7 @@ __all__ = [
     "u16",
     "u32",
     "u64",
+    "wave_id",
     "when",
     "where",
     "while_",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from math import gcd
 from typing import NamedTuple
 
 from tilery.errors import TileryError
-from tilery.ir import Type, Value
+from tilery.ir import Access, Type, Value
 from tilery.lang.context import builder
 from tilery.lang.shuffling import Place, gather
 from tilery.lang.tile import Tile, scalar, where
@@ -24,7 +25,7 @@ def load(view: View, layout: Layout, masked: bool = False) -> Tile:
     access = _Access(view, layout, masked)
     places: dict[_Address, Place] = {}
     for run in access.runs():
-        value = builder().value("load", *access.operands(run), detail=Type(view.format, len(run)))
+        value = builder().value("load", *access.operands(run), detail=access.detail(run))
         places.update((address, (value, at)) for at, address in enumerate(run))
     return Tile(layout, gather([[places[address] for address in register] for register in access.registers]))
 
@@ -37,7 +38,7 @@ def store(view: View, tile: Tile, masked: bool = False) -> None:
     places, runs = tile.places(), access.runs()
     values = gather([[places[access.points[address]] for address in run] for run in runs])
     for run, value in zip(runs, values, strict=True):
-        builder().effect("store", value, *access.operands(run))
+        builder().effect("store", value, *access.operands(run), detail=access.detail(run))
 
 
 def prefetch(address: Tile, level: int = 1) -> None:
@@ -92,6 +93,10 @@ class _Access:
             runs[-1].append(address)
             expected = _Address(address.line, address.offset + self.view.format.bytes)
         return runs
+
+    def detail(self, run: list[_Address]) -> Access:
+        format = self.view.format
+        return Access(Type(format, len(run)), gcd(self.view.alignment, len(run) * format.bytes, run[0].offset))
 
     def operands(self, run: list[_Address]) -> tuple[Value, ...]:
         """The pointer to a run and, if masked, how many of its elements are inside the view."""

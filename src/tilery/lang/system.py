@@ -1,17 +1,18 @@
 """Scalar memory access, atomics and calls: what a thread pool is written with."""
 
 from tilery.formats import Format, i32, i64
-from tilery.ir import Type
+from tilery.ir import Access, Type
 from tilery.lang.context import builder
 from tilery.lang.tile import Index, Tile, scalar, wrap
 
 
 def peek(address: Tile, format: Format = i64) -> Tile:
-    return wrap(builder().value("load", address.value, detail=Type(format)))
+    return wrap(builder().value("load", address.value, detail=Access(Type(format))))
 
 
 def poke(address: Tile, value: Index) -> None:
-    builder().effect("store", scalar(value).value, address.value)
+    stored = scalar(value).value
+    builder().effect("store", stored, address.value, detail=Access(stored.type))
 
 
 def atomic(action: str, address: Tile, *values: Index, format: Format = i64) -> Tile:

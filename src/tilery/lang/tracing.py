@@ -6,7 +6,7 @@ from tilery.catalog import Target
 from tilery.formats import Format
 from tilery.ir import Builder, Function
 from tilery.lang.context import ACTIVE, builder
-from tilery.lang.tile import Tile, round_up, wrap
+from tilery.lang.tile import Tile, round_up, scalar, wrap
 
 
 def trace(
@@ -40,13 +40,18 @@ def program_id() -> Tile:
 
 
 def lane_id() -> Tile:
-    """Which thread of its program this is."""
+    """Which thread of its program this is, counted through all its waves."""
     return wrap(builder().value("lane"))
 
 
+def wave_id() -> Tile:
+    """Which wave of its program this is."""
+    return wrap(builder().value("wave")) if builder().function.waves != 1 else scalar(0)
+
+
 def scratch(size: int) -> Tile:
-    """A pointer to `size` uninitialised bytes of this program's own, aligned to 128."""
+    """A pointer to `size` uninitialised bytes of this program's own, aligned to 128: shared memory on a GPU."""
     function = builder().function
     start = function.scratch_bytes
     function.scratch_bytes += round_up(size, 128)
-    return wrap(builder().value("scratch")) + start
+    return wrap(builder().value("scratch", detail=(start, size)))

@@ -32,18 +32,23 @@ class View:
     blocking: tuple[Blocking, ...] = ()
     # For each axis, a number that divides the distance from the start of its block; 0 at the start.
     phases: tuple[int, ...] = ()
+    # A promise, kept through slices: each vector moved starts at a multiple of this many bytes, or of its own size
+    # if that is less. A GPU needs it for wide loads and stores. The emulator checks it.
+    alignment: int = 1
 
     def __post_init__(self) -> None:
         rank = len(self.shape)
         object.__setattr__(self, "blocking", self.blocking or (Blocking(),) * rank)
         object.__setattr__(self, "phases", self.phases or (0,) * rank)
+        if self.alignment not in (1, 2, 4, 8, 16, 32, 64, 128):
+            raise TileryError(f"a view's alignment is a power of two up to 128 bytes, not {self.alignment!r}")
         if not rank == len(self.strides) == len(self.blocking):
             raise TileryError(f"a view with {rank} axes needs a stride, and any blocking, for each")
 
     @property
     def T(self) -> View:
         reversed_parts = self.shape[::-1], self.strides[::-1], self.blocking[::-1], self.phases[::-1]
-        return View(self.pointer, self.format, *reversed_parts)
+        return View(self.pointer, self.format, *reversed_parts, self.alignment)
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> View:
         """The part from `start`, which is not checked, to `stop`, which is clipped to the shape."""
