@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tilery.api.instructions import instruction as instruction
     from tilery.api.instructions import instructions as instructions
     from tilery.api.matmul import matmul as matmul
+    from tilery.api.mma import mma as mma
     from tilery.api.packed import Packed as Packed
     from tilery.api.packed import pack as pack
     from tilery.api.quantize import quantize as quantize
@@ -30,6 +31,7 @@ _EXPORTS = {
     "api.explain": ("explain",),
     "api.instructions": ("assemble", "disassemble", "instruction", "instructions"),
     "api.matmul": ("matmul",),
+    "api.mma": ("mma",),
     "api.packed": ("Packed", "pack"),
     "api.quantize": ("quantize",),
     "api.quantized": ("Quantized",),

@@ -1,0 +1,158 @@
+"""`tilery.mma`: one instruction's arithmetic, bit for bit, on users' arrays."""
+
+from __future__ import annotations
+
+import sys
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilery import numerics
+from tilery.api.instructions import target_from
+from tilery.catalog import Instruction, Target, lookup
+from tilery.catalog.operands import b1, ue4m3
+from tilery.errors import TileryError
+from tilery.formats import BY_DTYPE, Format, e4m3, f32, tf32
+from tilery.numerics.launch import Bits
+from tilery.runtime.arrays import is_tensor, numpy_dtype
+
+_STORED_AS = {tf32: f32, ue4m3: e4m3}
+
+
+def mma(
+    name: str | Instruction,
+    a: Any,
+    b: Any,
+    c: Any = None,
+    target: str = "host",
+    *,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    index: Any = None,
+    **modifiers: object,
+) -> Any:
+    """A x B + C as one instruction of `target` computes it, on (..., M, K), (..., K, N) and (..., M, N).
+
+    Leading axes broadcast, and the last of them holds the blocks of an instruction that has several.
+    An operand of another type is taken if every value is exact in the instruction's. C defaults to zeros.
+    A sparse A is given whole, with its zeros; or as it is stored, (..., M, K / 2), together with `index`.
+    """
+    chip = target_from(target)
+    others = {"c": c, "index": index, "scale_a": scale_a, "scale_b": scale_b}
+    given = {"a": a, "b": b, **{field: each for field, each in others.items() if each is not None}}
+    arrays = {field: _as_numpy(each, field) for field, each in given.items()}
+    record = _record(name, chip, arrays, modifiers)
+    codes = {field: _codes(each, record, field) for field, each in arrays.items()}
+    codes.setdefault("c", np.zeros(numerics.operand_shape(record, "c"), numerics.bits_dtype(record.c)))
+    if record.sparse and index is None:
+        codes["a"], codes["index"] = _compressed(codes["a"], record)
+    if missing := [field for field in record.inputs if field not in codes]:
+        raise TileryError(f"{record.name} also needs {' and '.join(missing)}")
+    batch, flat = _flattened(codes, record)
+    d = numerics.multiply_add(record, chip, **flat)
+    d = d.reshape(*batch, *d.shape[1:])
+    if any(map(is_tensor, given.values())):
+        torch = sys.modules["torch"]
+        return torch.from_numpy(d).view(getattr(torch, record.result.format.dtype))
+    return d.view(numpy_dtype(record.result.format))
+
+
+def _as_numpy(value: Any, field: str) -> Bits:
+    if is_tensor(value):
+        format = BY_DTYPE.get(str(value.dtype).removeprefix("torch."))
+        tensor = value.detach().cpu().resolve_neg()
+        if format and format.is_float and format.bits <= 16:
+            bits = tensor.view(getattr(sys.modules["torch"], f"int{format.bits}"))
+            return np.asarray(bits.numpy()).view(numpy_dtype(format))
+        is_scale = str(value.dtype).endswith("e8m0fnu")
+        value = tensor.double() if is_scale else tensor
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf" and array.dtype.type.__module__ != "ml_dtypes":
+            raise TypeError(f"its type is {array.dtype}")
+    except (TypeError, ValueError) as error:
+        raise TileryError(f"{field} must be an array of real numbers: {error}") from None
+    return array
+
+
+def _record(
+    name: str | Instruction, chip: Target, arrays: dict[str, Bits], modifiers: dict[str, object]
+) -> Instruction:
+    """Where a mnemonic has several records, the operands' types and shapes choose."""
+    if isinstance(name, Instruction):
+        record = lookup.configured([name], {**name.settings, **modifiers}) if modifiers else name
+    else:
+        first = lookup.find(name, chip, settings=modifiers)
+        siblings = [first, *lookup.mnemonics(chip)[first.name]]
+        for setting, value in first.settings.items():
+            siblings = lookup.allowing(siblings, setting, value)
+
+        def fit(each: Instruction) -> tuple[int, bool]:
+            types = sum(arrays[side].dtype.name == each.inputs[side].format.dtype for side in "ab")
+            return types, arrays["b"].shape[-2:] == (each.k, each.n)
+
+        record = lookup.configured([max(siblings, key=fit)], first.settings)
+    if extra := [field for field in arrays if field not in record.inputs]:
+        raise TileryError(f"{record.name} takes no {' or '.join(extra)}")
+    if moved := [side for side in "AB" if any(each.lanes for each in record.effects(side, given_only=True))]:
+        raise TileryError(
+            f"these modifiers move {moved[0]} between lanes, and mma works on matrices; "
+            f"leave them out, and pass the {moved[0]} that each block should see"
+        )
+    return record
+
+
+def _codes(array: Bits, record: Instruction, field: str) -> Bits:
+    fragment = record.inputs[field]
+    format = _STORED_AS.get(fragment.format, fragment.format)
+    dtype = np.dtype(bool) if format is b1 else numpy_dtype(format)
+    if array.dtype != dtype:
+        array = _exactly(array, dtype, format, f"{field} of {record.name}")
+    return array.view(numerics.bits_dtype(fragment))
+
+
+def _exactly(array: Bits, dtype: np.dtype[Any], format: Format, what: str) -> Bits:
+    with np.errstate(all="ignore"):
+        wide = array.astype(np.float64)
+        narrow = wide.astype(dtype)
+        back = narrow.astype(np.float64)
+    inexact = (back != wide) & ~(np.isnan(back) & np.isnan(wide))
+    if inexact.any():
+        raise TileryError(f"{what} is {format}, which does not hold {wide[inexact][0]}; convert it to {dtype} first")
+    return narrow
+
+
+def _compressed(a: Bits, record: Instruction) -> tuple[Bits, Bits]:
+    """What a sparse instruction stores of a whole A, and its index."""
+    assert record.index
+    span, format = record.index.span, record.a.format
+    if a.shape[-2:] != (record.m, record.k):
+        raise TileryError(f"without index, a of {record.name} must be (..., {record.m}, {record.k}), not {a.shape}")
+    choices = min(span, 4)
+    parts = a.reshape(*a.shape[:-1], record.k // span, choices, span // choices)
+    has_negative_zero = format.is_float and format.specials != "fnuz"
+    used = (parts & (1 << format.bits - has_negative_zero) - 1).any(-1)
+    if (used.sum(-1) > choices // 2).any():
+        kept = "two of each four pairs" if span == 8 else f"{span // 2} of each {span}"
+        raise TileryError(f"{record.name} keeps {kept} along K, and a has more that are not zero")
+    chosen = np.sort(np.argsort(~used, axis=-1, kind="stable")[..., : choices // 2], axis=-1)
+    stored = np.take_along_axis(parts, chosen[..., None], axis=-2).reshape(*a.shape[:-1], record.k // 2)
+    low, high = (chosen[..., 0], chosen[..., 1]) if choices == 4 else (2 * chosen[..., 0], 2 * chosen[..., 0] + 1)
+    return stored, (low | high << 2).astype(np.uint8)
+
+
+def _flattened(codes: dict[str, Bits], record: Instruction) -> tuple[tuple[int, ...], dict[str, Bits]]:
+    """The batch's shape, and each operand with one batch axis."""
+    shapes = {field: numerics.operand_shape(record, field) for field in codes}
+    for field, shape in shapes.items():
+        if codes[field].shape[-len(shape) :] != shape:
+            wanted = ", ".join(map(str, shape))
+            raise TileryError(f"{field} of {record.name} must be (..., {wanted}), not {codes[field].shape}")
+    leading = [codes[field].shape[: -len(shape)] for field, shape in shapes.items()]
+    try:
+        batch = np.broadcast_shapes(*leading)
+    except ValueError:
+        raise TileryError(f"the batch shapes {', '.join(map(str, leading))} do not broadcast") from None
+    whole = {field: np.broadcast_to(codes[field], batch + shape) for field, shape in shapes.items()}
+    return batch, {field: each.reshape(prod(batch), *shapes[field]) for field, each in whole.items()}
