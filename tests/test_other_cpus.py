@@ -58,6 +58,7 @@ CASES = {
     ],
     "skylake-avx512": [
         "packed: f32 f32 f32 f32 gelu",
+        "packed: f64 f32",
         "packed: u8 i8",
         "staged: f64 f64 f64 f64 silu",
         "staged: bf16 bf16",
@@ -87,6 +88,7 @@ CASES = {
     ],
     "cortex-a72": [
         "packed: f32 f32 f32 f32 gelu",
+        "packed: f64 f32",
         "packed: u8 u8",
         "staged: f64 f64 f64 f64 gelu_tanh",
         "staged: f16 f16",

@@ -125,7 +125,7 @@ class _Task:
         recipe, width, columns = self.recipe, self.recipe.width, strip.out.shape[1]
         if recipe.reads_panels and width <= recipe.panels.width:
             # Panels are padded, so a tile may overhang. The tallest, which does most of the work, has narrow forms.
-            has_narrow = height == recipe.heights[-1] > 2 and recipe.path != "coded"
+            has_narrow = height == recipe.heights[-1] > 2 and width == recipe.panels.width and recipe.path != "coded"
             narrow_widths = range(recipe.lanes, width, recipe.lanes) if has_narrow else ()
             for column in tl.range(0, columns - max(narrow_widths, default=0), width):
                 self._tile(strip, column, (height, width))

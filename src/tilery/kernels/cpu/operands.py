@@ -7,6 +7,7 @@ from typing import Any
 
 from tilery import lang as tl
 from tilery.kernels.cpu import prefetching, register_tile
+from tilery.kernels.cpu.planes import BLOCK_K
 from tilery.kernels.cpu.prefetching import Prefetch
 from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, Geometry, Left, Recipe
 from tilery.kernels.cpu.staging import stage_left, stage_right
@@ -41,7 +42,10 @@ class Operands:
 
     def left_buffer(self, depth: tl.Tile) -> tl.View:
         instruction = self.recipe.engine.instruction
-        size, stride = instruction.a.format.bytes, self.recipe.staged_a_stride(self.geometry.block_k)
+        # A stride that is known here costs the register tile no address arithmetic.
+        size = instruction.a.format.bytes
+        stride_for = self.recipe.staged_a_stride
+        stride = stride_for(BLOCK_K) if self.recipe.b.coding else stride_for(self.geometry.block_k)
         view = tl.View(self.staged_a, instruction.a.format, (self.height, depth), (stride, instruction.m * size))
         if instruction.m == 1:
             return view
