@@ -2,6 +2,8 @@
 
 import argparse
 import os
+from itertools import product
+from math import prod
 from statistics import geometric_mean
 
 # Some machines pin OpenBLAS to an old kernel, which would flatter us. CI turns OpenVINO's telemetry off.
@@ -9,6 +11,8 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 os.environ["CI"] = "true"
 
+import cases
+import conversion
 import limits
 import numpy as np
 import overhead
@@ -17,101 +21,90 @@ from timing import best_times
 
 import tilery
 from tilery.formats import element
-from tilery.runtime.arrays import numpy_dtype
 from tilery.runtime.host import host_target
 
-KINDS = {"f32": "f32", "bf16": "bf16", "f16": "f16", "int8": "i8", "f64": "f64"}
+DENSE, NARROW = "f32 bf16 f16 int8", "mxfp4 fp8 int4"
+# Each suite's kinds, and its shapes as MxNxK.
 SUITES = {
-    "large": "1024x1024x1024 2048x2048x2048 512x4096x4096",
-    "few-rows": "2x4096x4096 4x4096x4096 8x4096x4096 16x4096x4096 32x4096x4096 8x14336x4096 16x4096x11008",
-    "other": "1x4096x4096 1x14336x4096 1x768x768 64x64x64 127x255x511 197x3072x768 1000x1000x1000 "
-    "4096x64x4096 4096x1024x64 67x1031x4099 3001x17x1009",
-    "unpacked": "128x128x128 200x200x200 256x256x256 511x513x509 1024x1024x1024 2048x2048x2048",
+    "large": (DENSE, "1024x1024x1024 2048x2048x2048 512x4096x4096"),
+    "few-rows": (DENSE, "2x4096x4096 4x4096x4096 8x4096x4096 16x4096x4096 32x4096x4096 8x14336x4096"),
+    "other": (
+        DENSE,
+        "1x4096x4096 1x14336x4096 1x768x768 64x64x64 127x255x511 197x3072x768 4096x64x4096 4096x1024x64 "
+        "67x1031x4099 3001x17x1009",
+    ),
+    "unpacked": ("f32 f64", "128x128x128 256x256x256 511x513x509 1024x1024x1024"),
+    "narrow-cached": (NARROW, "1x4096x4096 2x4096x4096 4x4096x4096 8x4096x4096"),
+    "narrow-streamed": (NARROW, "1x16384x14336 2x16384x14336 4x16384x14336 8x16384x14336"),
+    "narrow-many": (NARROW, "32x4096x4096 128x4096x4096 512x4096x4096"),
+    "both-mxfp4": ("mxfp4x2", "512x4096x4096"),
+    "int8-activations": ("int4a8", "1x4096x4096 8x4096x4096 32x4096x4096 512x4096x4096"),
 }
-
-
-def operands(kind, m, n, k):
-    rng, format = np.random.default_rng(0), element(KINDS[kind])
-    if kind == "int8":
-        return (rng.integers(-127, 128, shape, np.int8) for shape in ((m, k), (k, n)))
-    return (rng.standard_normal(shape, np.float32).astype(numpy_dtype(format)) for shape in ((m, k), (k, n)))
-
-
-def check(a, b, result):
-    """A fast wrong answer counts for nothing."""
-    rows = np.linspace(0, len(a) - 1, 3, dtype=int)
-    expected = a[rows].astype(np.float64) @ b.astype(np.float64)
-    assert np.abs(result[rows].astype(np.float64) - expected).max() <= 0.01 * np.abs(expected).max()
+REPORTS = {"overhead": overhead.report, "quantizing": conversion.quantizing, "formats": conversion.formats}
 
 
 def contests(suite, kind, shape, threads):
-    """(label, Tilery's call, the peers' calls) for each way of running this shape."""
-    a, b = operands(kind, *shape)
+    """(label, Tilery's call, the bytes of its weights, the peers' calls) for each way of running this shape."""
+    a, b = cases.operands(kind, *shape)
     if suite != "unpacked":
-        packed = tilery.pack(b)
-        check(a, b, tilery.matmul(a, packed))
-        calls = {peer.__name__: peer(kind, a, b, threads) for peer in peers.PEERS}
-        yield "", lambda: tilery.matmul(a, packed), {name: call for name, call in calls.items() if call}
+        calls = {peer.__name__: peer(kind.removesuffix("x2"), a, b, threads) for peer in peers.PEERS}
+        yield "", *cases.prepared(kind, a, b), {name: call for name, call in calls.items() if call}
         return
     for orders in ("CC", "CF", "FC", "FF"):
         x, y = np.asarray(a, order=orders[0]), np.asarray(b, order=orders[1])
-        check(x, y, tilery.matmul(x, y))
-        yield orders, lambda x=x, y=y: tilery.matmul(x, y), {"openblas": peers.openblas(kind, x, y, threads)}
+        yield orders, cases.checked(x, y), b.nbytes, {"openblas": peers.openblas(kind, x, y, threads)}
 
 
-def share_of_limit(kind, shape, threads, seconds):
-    (m, n, k), format = shape, element(KINDS[kind])
-    arithmetic = 2 * m * n * k / seconds / limits.operations_per_second(format, threads)
-    memory = n * k * format.bytes / seconds / limits.bytes_per_second(threads)
-    # Above 100% of memory, the weights were partly in cache.
-    return f"{arithmetic:4.0%} of peak" if arithmetic >= memory else f"{memory:4.0%} of memory"
+def share_of_limits(kind, shape, size, threads, seconds):
+    """Of the peak rate for the activations' type, and of memory's bandwidth. Over 100%, a cache or bytes helped."""
+    format = element(cases.DENSE.get(kind, "bf16"))
+    arithmetic = 2 * prod(shape) / seconds / limits.operations_per_second(format, threads)
+    return f"{arithmetic:4.0%} of peak {size / seconds / limits.bytes_per_second(threads):4.0%} of memory"
 
 
-def run_suite(suite, shapes, kinds, thread_counts):
+def run_suite(suite, kinds, shapes, thread_counts):
+    """Print each contest, and give the ratios by kind and thread count."""
     ratios = {}
-    for kind in kinds:
-        for threads in thread_counts:
-            tilery.set_num_threads(threads)
-            for text in shapes:
-                shape = tuple(map(int, text.split("x")))
-                for label, ours, theirs in contests(suite, kind, shape, threads):
-                    times = best_times({"tilery": ours, **theirs})
-                    seconds = times.pop("tilery")
-                    peer = min(times, key=times.get)
-                    ratios.setdefault((kind, threads), []).append(times[peer] / seconds)
-                    print(
-                        f"{kind:5}{threads}t {text:>16} {label:3}{seconds * 1e6:10.1f} us {times[peer] * 1e6:10.1f} us "
-                        f"{peer:12}{times[peer] / seconds:5.2f}x  {share_of_limit(kind, shape, threads, seconds)}",
-                        flush=True,
-                    )
+    for kind, text, threads in product(kinds, shapes, thread_counts):
+        tilery.set_num_threads(threads)
+        shape = tuple(map(int, text.split("x")))
+        for label, ours, size, theirs in contests(suite, kind, shape, threads):
+            times = best_times({"tilery": ours, **theirs})
+            seconds = times.pop("tilery")
+            peer = min(times, key=times.get)
+            ratios.setdefault(f"{kind} {threads}t", []).append(times[peer] / seconds)
+            print(
+                f"{kind:8}{threads}t {text:>16} {label:3}{seconds * 1e6:10.1f} us {times[peer] * 1e6:10.1f} us "
+                f"{peer:12}{times[peer] / seconds:5.2f}x  {share_of_limits(kind, shape, size, threads, seconds)}",
+                flush=True,
+            )
     return ratios
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=[*SUITES, "overhead"], default=[*SUITES, "overhead"])
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, help="default: all but f64; f32 and f64 when unpacked")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES | REPORTS)}")
+    parser.add_argument("--kinds", nargs="+", help="only these of each suite's kinds")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--shapes", nargs="+", metavar="MxNxK", help="in place of each suite's own")
     options = parser.parse_args()
+    if unknown := set(options.suites) - {*SUITES, *REPORTS}:
+        parser.error(f"unknown suite {unknown.pop()!r}")
 
-    peaks = (f"{kind} {limits.operations_per_second(element(name), 1) / 1e9:.0f}" for kind, name in KINDS.items())
+    peaks = (f"{kind} {limits.operations_per_second(element(name), 1) / 1e9:.0f}" for kind, name in cases.DENSE.items())
     print(f"{host_target().processor}, one core: {', '.join(peaks)} Gop/s; {limits.bytes_per_second(1) / 1e9:.0f} GB/s")
-    summary = []
-    for suite in options.suites:
+    for suite in options.suites or SUITES | REPORTS:
         print(f"\n{suite}")
-        if suite == "overhead":
-            overhead.report()
+        if suite in REPORTS:
+            REPORTS[suite]()
             continue
-        usable = ["f32", "f64"] if suite == "unpacked" else ["f32", "bf16", "f16", "int8"]
-        kinds = [kind for kind in options.kinds or usable if kind in usable]
-        ratios = run_suite(suite, options.shapes or SUITES[suite].split(), kinds, options.threads)
-        rows = {f"{kind} {threads}t": each for (kind, threads), each in ratios.items()}
-        rows["all"] = [ratio for each in ratios.values() for ratio in each]
-        summary += [
-            f"{suite:9}{name:8}{geometric_mean(each):6.2f}x{min(each):6.2f}x" for name, each in rows.items() if each
-        ]
-    print("\nagainst the fastest peer: geometric mean, worst", *summary, sep="\n")
+        kinds, shapes = map(str.split, SUITES[suite])
+        kinds = [kind for kind in kinds if kind in (options.kinds or kinds)]
+        ratios = run_suite(suite, kinds, options.shapes or shapes, options.threads)
+        for name, each in (
+            {**ratios, "all": [ratio for each in ratios.values() for ratio in each]}.items() if ratios else ()
+        ):
+            print(f"  {name:11} geometric mean {geometric_mean(each):.2f}x, worst {min(each):.2f}x")
 
 
 if __name__ == "__main__":

@@ -14,13 +14,13 @@ def others_are_idle():
             return
 
 
-def best_times(calls, rounds=3, seconds=0.06):
+def best_times(calls, rounds=3, seconds=0.04, drop_slow=True):
     """The least time of each call. Calls that are out of the running after one round get no more."""
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
         second_best = sorted(best.values())[:2][-1]
         for name, call in calls.items():
-            if best[name] > 2 * second_best:
+            if drop_slow and best[name] > 2 * second_best:
                 continue
             others_are_idle()
             deadline, done = time.perf_counter() + seconds, 0
@@ -29,6 +29,6 @@ def best_times(calls, rounds=3, seconds=0.06):
                 call()
                 best[name] = min(best[name], time.perf_counter() - start)
                 done += 1
-                if best[name] > 20 * second_best and best[name] > seconds:
+                if best[name] > max(seconds, 5 * min(best.values())):
                     break
     return best

@@ -12,13 +12,17 @@ import ml_dtypes
 import numpy as np
 
 from tilery import lang as tl
+from tilery.api.plane_codec import Parts
+from tilery.api.quantized import Quantized
 from tilery.codegen import load, to_llvm, to_object
 from tilery.runtime.entry import door
 from tilery.runtime.host import host_target
+from tilery.scaled_formats import SCALED
 
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float32, bfloat16, np.float16, np.float64]
 BYTES = [np.int8, np.uint8]
+FORMATS = [name for name, record in SCALED.items() if record.rule]
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
@@ -32,7 +36,14 @@ def random(shape, dtype=np.float32, seed=0):
     rng = np.random.default_rng([seed, *shape])
     if np.issubdtype(dtype, np.integer):
         return rng.integers(max(np.iinfo(dtype).min, -128), min(np.iinfo(dtype).max, 255), shape, dtype, endpoint=True)
-    return rng.standard_normal(shape).astype(dtype)
+    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+def from_parts(name, codes, *levels):
+    """A right operand with exactly these codes and scales."""
+    return Quantized(
+        SCALED[name], codes.shape, False, lambda _, at: Parts(codes[:, at], [each[:, at] for each in levels])
+    )
 
 
 def assert_product(got, a, b, bias=None, activation=None):

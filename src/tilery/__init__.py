@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tilery.errors import TileryError as TileryError
 
 if TYPE_CHECKING:
+    from tilery.api.checkpoints import load as load
     from tilery.api.compile import CompiledMatmul as CompiledMatmul
     from tilery.api.compile import compile_matmul as compile_matmul
     from tilery.api.explain import explain as explain
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 
 # Each name is imported when it is first used, so that looking up an instruction loads neither NumPy nor LLVM.
 _EXPORTS = {
+    "api.checkpoints": ("load",),
     "api.compile": ("CompiledMatmul", "compile_matmul"),
     "api.explain": ("explain",),
     "api.instructions": ("assemble", "disassemble", "instruction", "instructions"),

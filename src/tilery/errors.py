@@ -1,10 +1,17 @@
 """The one exception that Tilery raises when it refuses something."""
 
+import sys
 from collections.abc import Iterable
 
 
 class TileryError(Exception):
     """A refusal. The message names the cause and what would work."""
+
+
+def missing_extra(what: str, extra: str) -> TileryError:
+    return TileryError(
+        f"{what} was not found. To get it, run in Tilery's folder: {sys.executable} -m pip install '.[{extra}]'"
+    )
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> TileryError:

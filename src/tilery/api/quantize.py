@@ -36,7 +36,7 @@ def quantize(x: Any, format: str, axis: int = 0) -> Quantized:
     array, address, _owner = arrays.matrices(x, "the array")
     require_operand(array.format, "the array")
     rank = len(array.shape)
-    if type(axis) is bool or axis not in (0, -2, -1, rank - 2, rank - 1):
+    if isinstance(axis, bool) or not hasattr(axis, "__index__") or axis not in (0, -2, -1, rank - 2, rank - 1):
         raise TileryError(
             f"axis must be K's: {rank - 2} for a right operand or {rank - 1} for a left one, not {axis!r}"
         )

@@ -54,7 +54,10 @@ def load(out: Writer, op: Op) -> Operand:
         source, address = address, _buffer(out, type)
         out.do(f"store {plain} zeroinitializer, {address}")
         _copy(out, address, source, count[0], type)
-    return out.let(plain, f"load {plain}, {address}, align {1 if count else alignment}")
+    # Arm has no vectors this short, and would widen each element on the way in.
+    bits = type.format.bits * type.width
+    loaded = f"i{bits}" if out.target.is_cpu and type.width > 1 and bits in (16, 32) else plain
+    return out.cast("bitcast", out.let(loaded, f"load {loaded}, {address}, align {1 if count else alignment}"), plain)
 
 
 def store(out: Writer, op: Op) -> None:

@@ -1,13 +1,12 @@
 """The last step to a GPU binary, which needs the vendor's linker or assembler."""
 
 import shutil
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from tilery.catalog import Target
 from tilery.codegen.machine import to_assembly, to_object
-from tilery.errors import TileryError
+from tilery.errors import TileryError, missing_extra
 
 
 def to_binary(text: str, target: Target) -> bytes:
@@ -25,24 +24,18 @@ def _in_wheel(package: str, pattern: str) -> str | None:
     return next((str(path) for folder in folders for path in Path(folder).glob(pattern)), None)
 
 
-def _missing(what: str, extra: str) -> TileryError:
-    return TileryError(
-        f"{what} was not found. Put it on PATH, or in Tilery's folder run: {sys.executable} -m pip install '.[{extra}]'"
-    )
-
-
 def _linker() -> list[str]:
     if found := shutil.which("ld.lld") or shutil.which("ld.lld", path="/opt/rocm/llvm/bin"):
         return [found]
     if found := _in_wheel("ziglang", "zig"):
         return [found, "ld.lld"]
-    raise _missing("ld.lld, which links AMD code objects,", "amd")
+    raise missing_extra("ld.lld, which links AMD code objects,", "amd")
 
 
 def _ptxas() -> str:
     if found := _in_wheel("nvidia", "*/bin/ptxas") or shutil.which("ptxas"):
         return found
-    raise _missing("ptxas, which makes cubins,", "nvidia")
+    raise missing_extra("ptxas, which makes cubins,", "nvidia")
 
 
 def _run(command: list[str], source: bytes, name: str) -> bytes:

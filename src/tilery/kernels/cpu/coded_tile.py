@@ -65,7 +65,8 @@ class _Tile:
         self.instruction, self.rows, self.columns = recipe.engine.instruction, shape[0] * recipe.digits, shape[1]
         self.layout = tl.Layout.vectors(shape, self.instruction.n)
         # Columns are decoded a few vectors at a time, since each needs several registers on the way.
-        self.group = min(self.columns, recipe.target.registers // 8 * self.instruction.n)
+        vectors = 2 if b.element.bits == 6 else recipe.target.registers // 8
+        self.group = min(self.columns, vectors * self.instruction.n)
         self.group_layout = tl.Layout.vectors((self.rows, self.group), self.instruction.n)
 
     def float_sums(self, k: tl.Index, depth: tl.Index) -> tl.Tile:

@@ -5,12 +5,14 @@ are spread evenly over the arithmetic, with none repeated.
 """
 
 from collections.abc import Callable
+from math import gcd
 
 from tilery import lang as tl
 from tilery.kernels.cpu.recipe import Recipe
 
 Prefetch = Callable[[tl.View], None]  # given B from the round's first element
 LINE = 64  # bytes in a cache line
+_STREAMS = 4
 _NEAR = 512  # bytes
 
 
@@ -33,8 +35,9 @@ def next_block(recipe: Recipe, block: tl.View, strips: tl.Index) -> Prefetch | N
     span = recipe.depth * recipe.width * (recipe.b.format.bits if recipe.b.coding else 8 * block.format.bytes) // 8
     is_packed = recipe.b.order == "panels"
     # Enough requests for the fewest strips. More would be repeats, which cost as much as new ones.
-    most = span if recipe.path != "staged" else 1 if is_packed else 4
-    streams = max(1, min(most, span // LINE // recipe.least_strips))
+    most = span if recipe.path != "staged" else 1 if is_packed else _STREAMS
+    requests = max(1, min(most, span // LINE // recipe.least_strips))
+    streams = gcd(requests, _STREAMS)
     pace = tl.ceil_div(tl.scalar(span // streams), strips)
     line, position = tl.Variable(block.pointer), tl.Variable(0)
     if is_packed:  # one long line
@@ -44,8 +47,8 @@ def next_block(recipe: Recipe, block: tl.View, strips: tl.Index) -> Prefetch | N
         apart, length = tl.scalar(block.strides[0]), block.shape[1] * block.format.bytes
 
     def prefetch(_: tl.View) -> None:
-        for stream in range(streams):
-            tl.prefetch(line.value + position.value + stream * apart, 2)
+        for request in range(requests):
+            tl.prefetch(line.value + position.value + request % streams * apart + request // streams * LINE, 2)
         position.value += pace
         if not is_packed:
             ended = position.value >= length

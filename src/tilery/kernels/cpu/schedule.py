@@ -112,8 +112,10 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
             )
         else:
             # This block and the next share the L2 cache. Between few strips, smaller ones stay nearer.
-            share = 8 if TALLEST < problem.m <= 16 * TALLEST else 4
-            block_n = target.l2_bytes // share // (block_k * size * (4 if recipe.b.coding else 1))
+            share = 8 if TALLEST < problem.m <= 16 * TALLEST or recipe.b.coding else 4
+            block_n = (
+                target.l2_bytes // share // (block_k * (recipe.b.format.bits if recipe.b.coding else 8 * size) // 8)
+            )
     if schedule.block_k and problem.b.block_k and schedule.block_k != block_k:
         raise TileryError(f"this operand was packed in blocks of {block_k} along K; leave out the schedule's block_k")
     unit = recipe.column_unit
