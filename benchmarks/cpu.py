@@ -101,9 +101,9 @@ def main():
         kinds, shapes = map(str.split, SUITES[suite])
         kinds = [kind for kind in kinds if kind in (options.kinds or kinds)]
         ratios = run_suite(suite, kinds, options.shapes or shapes, options.threads)
-        for name, each in (
-            {**ratios, "all": [ratio for each in ratios.values() for ratio in each]}.items() if ratios else ()
-        ):
+        if len(ratios) > 1:
+            ratios["all"] = [ratio for each in ratios.values() for ratio in each]
+        for name, each in ratios.items():
             print(f"  {name:11} geometric mean {geometric_mean(each):.2f}x, worst {min(each):.2f}x")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilery import catalog
-from tilery.catalog import Target
+from tilery.catalog import Instruction, Target
 from tilery.formats import bf16, f16, f32, f64, i8, i16, i32, u8
 from tilery.kernels.codes import as_integers
 from tilery.kernels.cpu.decoding import round_depth
@@ -14,7 +14,7 @@ from tilery.kernels.selection import Engine, choose_engine
 from tilery.scaled_formats import ScaledFormat
 
 SPLIT_ROWS = 2
-DECODE_ROWS = 12  # beyond this many, an f32 instruction is better fed from a block that is dequantized once
+DECODE_ROWS = 8  # beyond this many, an f32 instruction is better fed from a block that is dequantized once
 ACTIVATION_BLOCK = 32  # of precision="int8"
 
 
@@ -71,10 +71,12 @@ def _integer_engine(a: int | None, format: ScaledFormat, target: Target, name: s
     return Engine(best, i8, i8, b if best.b.format is u8 else 0)
 
 
-def register_tile(m: int, digits: int, target: Target) -> tuple[int, int]:
-    """Rows and vectors. Sums take half the registers, and decoding the rest; tall tiles decode least often."""
-    rows = m if m <= 2 else 4 if m <= 4 else 8
-    return rows, target.registers // 2 // max(rows * (4 if digits > 1 else 1), 2)
+def register_tile(m: int, digits: int, instruction: Instruction, target: Target) -> tuple[int, int]:
+    """Rows and vectors. Sums take about half the registers, and decoding the rest; tall tiles decode least often."""
+    if m <= 2:
+        return m, target.registers // (4 if digits == 1 else 8 * m)
+    tallest = 8 if target.registers == 32 else 4 if instruction.a.format.is_integer else 6
+    return (4, target.registers // 8) if m <= 4 else (tallest, 2)
 
 
 def loop_depth(format: ScaledFormat, rows: int) -> int:

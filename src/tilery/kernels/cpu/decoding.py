@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 
 from tilery import lang as tl
@@ -31,7 +30,9 @@ def integer_order(element: Format) -> Ks:
 @cache
 def ordinary_codes(element: Format) -> tuple[bool, ...]:
     """Which codes the quick routes decode rightly. An operand with any other takes the careful one."""
-    return tuple(math.isfinite(value) and (element.exponent < 5 or abs(value) < 2**15) for value in element.values())
+    if element.specials == "ieee":  # e5m2, which is the upper half of an f16
+        return (True,) * 256
+    return tuple(abs(value) < 2**15 for value in element.values())
 
 
 def _bf16_bits(value: float) -> int:
@@ -51,6 +52,7 @@ def _interleaved(rows: int, columns: int) -> tl.Layout:
 class Codes:
     coding: Coding
     planes: list[tl.View]
+    buffer: tl.Tile = field(default_factory=lambda: tl.scratch(2048))  # for one round, as f16
 
     def __getitem__(self, key: tuple[slice, slice]) -> Codes:
         """Some of the columns."""
@@ -108,8 +110,7 @@ class Codes:
         elif element.is_float and self.coding.group == 4 and not self.coding.special:
             pieces = [piece for at, quad in enumerate(quads) for piece in self._byte_pairs(quad, 4 * at)]
         else:
-            rows = [self._row(quad, row) for quad in quads for row in range(4)]
-            pieces = [((k,), row) for k, row in enumerate(rows)]
+            pieces = [((k,), row) for k, row in enumerate(self._rows(quads))]
         if pieces[0][1].format is to:
             return pieces
         return _widened(pieces) if to is tl.f32 else _paired(pieces)
@@ -125,13 +126,13 @@ class Codes:
         return [tl.lookup(half, table) for half in (quads[0], _high_nibbles(quads[0]))]
 
     def _quads(self, index: tl.Tile, columns: int) -> list[tl.Tile]:
-        """A round's bytes, four rows at a time. Codes of 6 bits come out one to a byte, at its top."""
+        """A round's bytes, four rows at a time. Codes of 6 bits come out one to a byte, above two bits of rubbish."""
         count = round_depth(self.element) * self.element.bits // 32
         layout = _interleaved(4, columns) if self.coding.group == 4 else tl.Layout.vectors((4, columns), 2 * _lanes())
         quads = [tl.load(self.planes[0][(index * count + at) * 4 :], layout) for at in range(count)]
         if self.element.bits != 6:
             return quads
-        return [*(quad & 0xFC for quad in quads), quads[0] << 6 | (quads[1] & 3) << 4 | (quads[2] & 3) << 2]
+        return [*quads, quads[0] << 6 | (quads[1] & 3) << 4 | (quads[2] & 3) << 2]
 
     def _nibble_pairs(self, quad: tl.Tile) -> list[Piece]:
         values = self.element.values()
@@ -156,18 +157,25 @@ class Codes:
         low, high = (tl.lookup(quad, [entry >> shift & 0xFF for entry in table]) for shift in (0, 8))
         return [((k + row, k + row + 1), _joined(low, high | quad & 0x80, row, row + 1)) for row in (0, 2)]
 
-    def _row(self, quad: tl.Tile, row: int) -> tl.Tile:
-        element, shape = self.element, (1, quad.shape[1])
+    def _rows(self, quads: list[tl.Tile]) -> list[tl.Tile]:
+        element, whole = self.element, tl.concatenate(quads, 0)
+        layout, count = tl.Layout.vectors((1, whole.shape[1]), _lanes()), whole.shape[0]
         if element.is_integer:
-            return (tl.reinterpret(quad, tl.i32, 0) << 24 - 8 * row >> 24).to(tl.f32)
-        layout = tl.Layout.vectors(shape, _lanes())
+            words = [tl.reinterpret(quad & -1 << 8 - element.bits, tl.i32, 0) for quad in quads]
+            return [(word << 24 - 8 * row >> 24).to(tl.f32) for word in words for row in range(4)]
         if self.coding.special:
-            return codes.decode(tl.take(quad, 0, [row], layout) >> 8 - element.bits, element, tl.f32)
+            rows = (tl.take(whole, 0, [row], layout) >> 8 - element.bits for row in range(count))
+            return [codes.decode(row, element, tl.f32) for row in rows]
         # With its exponent and fraction moved to where f16 keeps them, a code reads as a fixed multiple of its value.
-        halves = tl.take(quad, 0, [row], tl.Layout.vectors(shape, 2 * _lanes())).bitcast(tl.i8).to(tl.i16)
-        spare = 5 - element.exponent
-        halves = halves << 8 - spare & (0x7FFF >> spare | 0x8000 if spare else -1)
-        return halves.bitcast(tl.f16).relayout(layout).to(tl.f32)
+        spare, magnitude = 5 - element.exponent, (1 << element.bits - 1) - 1
+        moved = whole.bitcast(tl.i8).to(tl.i16) << 8 - spare
+        halves = (moved & (0x8000 | magnitude << 10 - element.mantissa)).bitcast(tl.f16)
+        if tl.target().architecture != "x86":
+            return [tl.take(halves, 0, [row], layout).to(tl.f32) for row in range(count)]
+        # x86 widens f16 from memory at twice the rate that it does from a register.
+        buffer = tl.View(self.buffer, tl.f16, whole.shape, (2 * whole.shape[1], 2))
+        tl.store(buffer, halves)
+        return [tl.load(buffer[row:], layout).to(tl.f32) for row in range(count)]
 
 
 def _high_nibbles(quad: tl.Tile) -> tl.Tile:

@@ -87,7 +87,7 @@ def _dense_path(problem: Problem, b: Storage, target: Target, name: str | None) 
 
 def _usual_tile(m: int, path: Path, instruction: Instruction, target: Target, digits: int) -> tuple[int, int]:
     if path == "coded":
-        rows, vectors = coded_recipes.register_tile(m, digits, target)
+        rows, vectors = coded_recipes.register_tile(m, digits, instruction, target)
         return rows, vectors * instruction.n
     if path == "dot":
         return (m, 8 // m) if m <= 2 else (4, target.registers // 8)
