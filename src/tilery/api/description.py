@@ -9,6 +9,7 @@ from tilery.api.places import table
 from tilery.asm import Statement
 from tilery.catalog import Instruction, Support, Target, lookup
 from tilery.catalog.formulas import formulas
+from tilery.catalog.models import model
 
 _UNITS_TOGETHER = 4  # SIMDs in a CDNA compute unit, or in an RDNA workgroup processor
 
@@ -54,6 +55,8 @@ def facts(record: Instruction | Support, target: Target, statement: Statement | 
         },
         "effects": list(_effects(record, written)),
         "evidence": f"{record.evidence}; not checked on hardware" if record.evidence else None,
+        "arithmetic": str(model(record, target)),
+        "bit_verified": model(record, target).bit_verified,
         "notes": [*record.notes, *([f"It {record.arithmetic}."] if record.arithmetic else [])],
     }
 
@@ -147,6 +150,7 @@ def _heading(facts: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "LLVM", "m" in facts and (facts["intrinsic"] or "inline PTX")
     yield "also called", ", ".join(facts.get("aliases", ()))
     yield "evidence", facts.get("evidence")
+    yield "arithmetic", facts.get("arithmetic")
 
 
 def _operand_tables(operands: dict[str, Any]) -> list[str]:

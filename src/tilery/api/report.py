@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tilery.catalog import Instruction, Target
+from tilery.catalog.models import model
 
 _VECTOR_REGISTER = {"x86": r"%[xyz]mm(\d+)", "arm": r"\b[vq](\d+)\b"}
 _SPILL = re.compile(r"\b(Spill|Reload)\b")
@@ -76,6 +77,8 @@ def measure(
     mix = Counter(line.split()[line.startswith("@")] for line in loop)
     if instruction.arithmetic:
         notes = [*notes, f"{instruction.name} {instruction.arithmetic}."]
+    if not (arithmetic := model(instruction, target)).bit_verified:
+        notes = [*notes, f"{instruction.name} is emulated by {arithmetic}."]
     shape = instruction.m, instruction.n, instruction.k
     return Report(
         target.name,

@@ -9,7 +9,9 @@ from tilery.catalog.records import Instruction
 from tilery.catalog.targets import Target
 from tilery.formats import f16, f32, f64
 
-Kind = Literal["fused", "integer", "aligned", "two_pass", "exact", "pairwise", "cdna3", "rdna3", "rdna4", "x86", "amx"]
+Kind = Literal[
+    "fused", "integer", "aligned", "two_pass", "cdna1", "cdna2", "cdna3", "rdna3", "rdna4", "arm", "x86", "amx"
+]
 
 CAPTURED = "matches results captured on this family of chips"
 STEP_CAPTURED = "a published model, whose single step matches captured results"
@@ -26,7 +28,6 @@ class Model(NamedTuple):
     group: int = 0  # products that are added up before they meet the rest
     result_bits: int = 0  # fraction bits of the result, where that is fewer than its format's
     lowest: int = 0  # the lowest exponent that terms are aligned to
-    rounding: Literal["nearest", "odd"] = "nearest"
     saturates: Literal["", "sum", "products"] = ""
 
     @property
@@ -34,7 +35,7 @@ class Model(NamedTuple):
         return self.evidence != STATED
 
     def __str__(self) -> str:
-        return f"{self.kind.replace('_', '-')} model, {self.block} at a step; {self.evidence}"
+        return f"the {self.kind.replace('_', '-')} model, in blocks of {self.block}; {self.evidence}"
 
 
 def model(record: Instruction, target: Target) -> Model:
@@ -73,17 +74,14 @@ def _integer(record: Instruction, depth: int) -> Model:
 
 def _cpu(record: Instruction, target: Target) -> Model:
     if target.architecture == "arm":
-        return Model("pairwise", 2, SPECIFIED, rounding="odd")
+        return Model("arm", 2, SPECIFIED)
     return Model("amx", 32, SPECIFIED) if record.unit == "tiles" else Model("x86", 2, SPECIFIED)
 
 
 def _amd(record: Instruction, target: Target) -> Model:
     family, bits = target.features[0], record.a.format.bits
-    in_lane = record.a.width
-    if family == "cdna1":
-        return Model("exact", in_lane, PUBLISHED)
-    if family == "cdna2":
-        return Model("pairwise", in_lane, PUBLISHED)
+    if family in ("cdna1", "cdna2"):
+        return Model("cdna1" if family == "cdna1" else "cdna2", record.a.width, PUBLISHED)
     if family.startswith("rdna"):
         evidence = STEP_CAPTURED if (record.a.format, record.c.format) == (f16, f32) else PUBLISHED
         if family == "rdna3":
@@ -99,6 +97,7 @@ def _nvidia(record: Instruction, target: Target) -> Model:
     size, is_warp = record.a.format.bytes, record.unit == "wave"
 
     def aligned(block: int, bits: int, evidence: str) -> Model:
+        # A zero term counts as having an exponent that falls by one with each generation's extra bit.
         return Model("aligned", block, evidence, bits, lowest=(4 if record.result.format is f16 else -108) - bits)
 
     if record.blocks > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tilery.catalog.operands import Cell, Fragment, cells
-from tilery.catalog.targets import Target
+from tilery.catalog.targets import TARGETS, Target
 from tilery.errors import TileryError, unknown
 
 __all__ = ["Effect", "Encoding", "Fragment", "Instruction", "Intrinsic", "Modifier", "Support"]
@@ -151,6 +151,15 @@ class Instruction:
         """Whether it is one dense product of three vectors, which can be repeated over tiles of any size."""
         extras = self.d or self.index or self.scale_a or self.blocks > 1
         return not extras and self.a.passing == self.b.passing == self.c.passing == "vector"
+
+    @property
+    def bit_verified(self) -> bool:
+        """False if the catalog's first chip with this record has only a stated model of it. `models` says more."""
+        from tilery.catalog.models import model
+
+        return model(
+            self, next(each for each in TARGETS.values() if set(self.needs) <= set(each.features))
+        ).bit_verified
 
     def runs_on(self, target: Target) -> bool:
         return set(self.needs) <= set(target.features) and (self.unit != "wave" or self.lanes == target.wave)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import gcd
 from typing import NamedTuple
 
 from tilery import lang as tl
@@ -78,7 +79,7 @@ class _Product:
 
     def run(self) -> None:
         job, first_row = self.job, tl.program_id() * self.m
-        run = min(job.stored, 8)
+        run = gcd(job.stored, 8)
         for at in tl.range(0, self.m * job.stored, run):
             place = first_row * job.stored + at
             self.left.put(at, self.factor("a", place, run, place // max(1, job.scale_span * job.stored // job.k), 1))
@@ -94,7 +95,7 @@ class _Product:
     def sums(self, row: tl.Tile, partial: tl.Index, place: tl.Tile) -> None:
         job, step, depth = self.job, self.step, self.job.stored // self.job.partials
         c = self.read("c", step.c, place, job.columns, job.partials)
-        total = tl.Variable(step.flushed_input(c, step.c) if step.model.kind == "pairwise" else c)
+        total = tl.Variable(step.read(c, step.c))
         for start in tl.range(partial * depth, (partial + 1) * depth, step.model.block):
             total.value = step([self.pair(row, start, k) for k in range(step.model.block)], total.value)
         tl.store(self.view("d", step.d, place, job.columns, job.partials), encode(total.value, step.d))

@@ -90,6 +90,16 @@ def add_to_odd(x: tl.Tile, y: tl.Tile) -> tl.Tile:
     return tl.where(abs(lost) > 0, (cut | 1).bitcast(tl.f64), rounded)
 
 
+def sum_to_odd(terms: Iterable[tl.Tile]) -> tl.Tile:
+    """The same for any number of finite terms. Their sum is held as parts that do not overlap (Shewchuk)."""
+    parts: list[tl.Tile] = []
+    for carry in terms:
+        for at, part in enumerate(parts):
+            carry, parts[at] = two_sum(carry, part)
+        parts.append(carry)
+    return reduce(add_to_odd, parts)
+
+
 def overflowed(x: tl.Tile, format: Format) -> tl.Tile:
     """Infinity for whatever is beyond the format's last binade."""
     return x * tl.where(abs(x) >= 2.0 ** (format.bias + 1), tl.full(x.layout, math.inf, tl.f64), 1)

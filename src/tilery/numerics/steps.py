@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -30,24 +31,23 @@ class Step(NamedTuple):
     @property
     def working(self) -> Format:
         """The format that the model computes in."""
-        return {"integer": tl.i32, "fused": self.d}.get(self.model.kind, tl.f64)
+        return {"integer": tl.i32, "fused": self.d, "cdna2": f32}.get(self.model.kind, tl.f64)
+
+    def read(self, value: tl.Tile, format: Format) -> tl.Tile:
+        """An input as the engine sees it."""
+        if self.model.kind == "cdna2":
+            return r.flushed(value, format) + 0.0  # even -0 is read as +0
+        flushes = self.model.kind in ("arm", "x86", "amx", "rdna3") and format.exponent == 8
+        return r.flushed(value, format) if flushes else value
 
     def factor(self, value: tl.Tile, format: Format, scale: Term | None) -> Term:
-        if self.model.kind in ("integer", "fused"):
-            return Term(value, value)
-        if self.model.kind == "pairwise":
-            value = self.flushed_input(value, format)
-        elif self.model.kind in ("x86", "amx", "rdna3") and format is bf16:
-            value = r.flushed(value, format)
+        value = self.read(value, format)
+        if self.working is not tl.f64 or self.model.kind == "fused":
+            return Term(value, value)  # nothing is aligned
         if scale and self.model.kind == "aligned" and self.model.group:
             return Term(value * scale.value, tl.where(value == 0, 0, scale.power))
         own = term(value, f16 if self.model.kind == "two_pass" else format)
         return own.times(scale) if scale else own
-
-    def flushed_input(self, value: tl.Tile, format: Format) -> tl.Tile:
-        """Arm keeps a flushed input's sign. CDNA2 reads even -0 as +0."""
-        value = r.flushed(value, format)
-        return value if self.model.rounding == "odd" else value + 0.0
 
     def __call__(self, pairs: Pairs, c: tl.Tile) -> tl.Tile:
         return _MODELS[self.model.kind](self, pairs, c)
@@ -110,32 +110,35 @@ def _two_pass(step: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
     return _nvidia_nan(step, r.to_nearest(total + c, step.d))
 
 
-def _exact(_: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
-    """CDNA1: the exact sum, rounded once. It is held as parts that do not overlap, smallest first (Shewchuk)."""
-    terms, parts = [each.value for each in _products(pairs)], [c]
-    for carry in terms:
-        for at, part in enumerate(parts):
-            carry, parts[at] = r.two_sum(carry, part)
-        parts.append(carry)
-    plain = r.total((*terms, c))
-    total = tl.where(abs(plain) < float("inf"), reduce(r.add_to_odd, parts) + 0.0, plain)
-    return _one_nan(r.to_nearest(total, f32), _X86_NAN, f32)
+def _cdna1(_: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
+    """The exact sum, rounded once. An f64 usually holds it."""
+    terms, plain, losses = [each.value for each in _products(pairs)], c, []
+    for each in terms:
+        plain, lost = r.two_sum(plain, each)
+        losses.append(abs(lost))
+    total = tl.Variable(plain)
+    with tl.when(tl.reduce(r.total(losses), 0, tl.Tile.__add__).relabel(tl.Layout(())) != 0):
+        total.value = tl.where(abs(plain) < math.inf, r.sum_to_odd([c, *terms]), plain)
+    return _one_nan(r.to_nearest(total.value + 0.0, f32), _X86_NAN, f32)
 
 
-def _pairwise(step: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
-    """CDNA2 and Arm: f32 products, added as a tree and then to C, with each operation rounded and flushed."""
-    is_odd = step.model.rounding == "odd"
+def _cdna2(step: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
+    """f32 products, added as a tree and then to C, with each result flushed."""
 
-    def rounded(x: tl.Tile) -> tl.Tile:
-        return r.to_odd(x, f32) if is_odd else r.to_nearest(x, f32, flush=True)
+    def flushed(x: tl.Tile) -> tl.Tile:
+        return x if step.a is f16 else r.flushed(x, f32)  # f16's are too large to become subnormal
 
-    def add(x: tl.Tile, y: tl.Tile) -> tl.Tile:
-        return rounded(r.add_to_odd(x, y) if is_odd else x + y)
-
-    terms = [rounded(each.value) for each in _products(pairs)]
+    terms = [flushed(each.value) for each in _products(pairs)]
     while len(terms) > 1:
-        terms = [*terms[2:], add(terms[0], terms[1])]
-    return _one_nan(add(c, terms[0]), _ARM_NAN if is_odd else _X86_NAN, f32)
+        terms = [*terms[2:], flushed(terms[0] + terms[1])]
+    return _one_nan(flushed(c + terms[0]), _X86_NAN, f32)
+
+
+def _arm(_: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
+    """Two f32 products, their sum, and its sum with C are each rounded to odd."""
+    first, second = (r.to_odd(each.value, f32) for each in _products(pairs))
+    both = r.to_odd(r.add_to_odd(first, second), f32)
+    return _one_nan(r.to_odd(r.add_to_odd(c, both), f32), _ARM_NAN, f32)
 
 
 def _cdna3(step: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
@@ -158,8 +161,8 @@ def _cdna3(step: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
 
 def _rdna3(step: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
     """A term whose sign is not C's enters as a ones' complement, and so is one unit short."""
-    products, addend = _products(pairs), r.flushed(c, f32)
-    terms = [addend, *(each.value for each in products)]
+    products = _products(pairs)
+    terms = [c, *(each.value for each in products)]
     leading = r.binade(r.largest(map(abs, terms)), r.smallest_normal(f16) if step.d is f16 else 0)
     unit = tl.maximum(_top(products) * 2.0**-step.model.bits, leading * 2.0**-26)
     turned = [r.times_sign(each, c) for each in terms]
@@ -202,13 +205,13 @@ def _x86_chain(pairs: Pairs, total: tl.Tile) -> tl.Tile:
 
 
 def _x86(_: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
-    return _x86_chain(pairs[::-1], r.flushed(c, f32))
+    return _x86_chain(pairs[::-1], c)
 
 
 def _amx(_: Step, pairs: Pairs, c: tl.Tile) -> tl.Tile:
     even, odd = (_x86_chain(pairs[first::2], tl.full(c.layout, 0, tl.f64)) for first in range(2))
     both = _x86_operation(even + odd, even, odd)
-    return _x86_operation(r.flushed(c, f32) + both, c, both)
+    return _x86_operation(c + both, c, both)
 
 
 _MODELS: dict[Kind, Callable[[Step, Pairs, tl.Tile], tl.Tile]] = {
@@ -216,11 +219,12 @@ _MODELS: dict[Kind, Callable[[Step, Pairs, tl.Tile], tl.Tile]] = {
     "integer": _integer,
     "aligned": _aligned,
     "two_pass": _two_pass,
-    "exact": _exact,
-    "pairwise": _pairwise,
+    "cdna1": _cdna1,
+    "cdna2": _cdna2,
     "cdna3": _cdna3,
     "rdna3": _rdna3,
     "rdna4": _rdna4,
+    "arm": _arm,
     "x86": _x86,
     "amx": _amx,
 }

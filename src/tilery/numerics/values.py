@@ -42,7 +42,7 @@ def decode(bits: tl.Tile, format: Format, to: Format) -> tl.Tile:
     if format is tf32:
         bits, format = bits >> 13 << 13, tl.f32
     held = bits.bitcast(codes.container(format))
-    return codes.decode(held, format, to) if format.is_integer else _widened(codes.decode(held, format, tl.f32), format)
+    return _widened(codes.decode(held, format, tl.f32), format) if to is tl.f64 else codes.decode(held, format, to)
 
 
 def _widened(single: tl.Tile, format: Format) -> tl.Tile:
@@ -69,6 +69,8 @@ def encode(value: tl.Tile, format: Format) -> tl.Tile:
 
 
 def nan(like: tl.Tile, code: int, format: Format) -> tl.Tile:
-    """The f64 that `encode` turns into this NaN of `format`."""
-    sign, payload = code >> format.bits - 1, code & (1 << format.mantissa) - 1
-    return tl.full(like.layout, sign << 63 | 0x7FF << 52 | payload << 52 - format.mantissa, tl.u64).bitcast(tl.f64)
+    """A tile like this one, which `encode` turns into the NaN of `format` with this code."""
+    own, sign = like.format, code >> format.bits - 1
+    payload = (code & (1 << format.mantissa) - 1) << own.mantissa - format.mantissa
+    exponent = (1 << own.exponent) - 1 << own.mantissa
+    return tl.full(like.layout, sign << own.bits - 1 | exponent | payload, container(own)).bitcast(own)
