@@ -14,8 +14,8 @@ from tilery.api.shapes import Form
 from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.kernels.cpu import matmul, schedule
-from tilery.kernels.cpu.batches import batch_table
 from tilery.kernels.epilogue import Activation
+from tilery.kernels.problem import Problem
 from tilery.runtime import arrays, threads
 from tilery.runtime.arrays import Array, Signature
 from tilery.runtime.entry import Door
@@ -43,15 +43,14 @@ class Call:
         self.new_result = arrays.allocator(self.result)
         self.run: Door = lambda *_: None  # takes a, b, out and bias
         if 0 not in self.result.shape:
-            self.run = self._launcher(schedule.plan(problem, self.target, self.most_threads, self.wanted))
+            self.run = self._launcher(problem)
 
-    def _launcher(self, plan: schedule.Plan) -> Door:
-        problem = plan.problem
-        operands = problem.a, problem.b, problem.out, problem.bias or problem.out
-        self._table = np.array(batch_table(problem.batch, [each.batch for each in operands]), np.int64)
-        kernel, pointers = compiled("matmul", matmul.trace, plan.recipe), (1, 0, 2, 3) if plan.transposed else range(4)
+    def _launcher(self, problem: Problem) -> Door:
+        plan = schedule.plan(problem, self.target, self.most_threads, self.wanted)
+        self._table = np.array(plan.batch_table, np.int64)
+        kernel = compiled("matmul", matmul.trace, plan.recipe)
         numbers = address_of(self._table), *plan.geometry
-        return threads.launcher(kernel, plan.programs, plan.threads, plan.work, pointers, numbers)
+        return threads.launcher(kernel, plan.programs, plan.threads, plan.work, plan.operand_order, numbers)
 
     @cached_property
     def into_new(self) -> Call:
@@ -95,8 +94,9 @@ def prepare(
     wanted: schedule.Schedule | None,
     stand_in: Target | None,
     chosen_threads: int | None,
+    kind: type[Call] = Call,
 ) -> Call:
-    """The last two arguments are the settings that have been changed from their defaults, which never change."""
+    """`stand_in` and `chosen_threads` are the settings that differ from their defaults, which never change."""
     target, most_threads = stand_in or host_target(), chosen_threads or threads.get_num_threads()
 
     a, b = _describe(a_signature, "a"), _describe(b_signature, "b")
@@ -118,6 +118,6 @@ def prepare(
         raise TileryError(f"a result of shape {shape} is larger than any memory")
     fused = options.activation_from(activation)
     options.check_epilogue(bias.format if bias else None, fused, format)
-    return Call(
+    return kind(
         a, b, bias, result, (a_form, b_form), fused, options.precision_from(precision), wanted, target, most_threads
     )

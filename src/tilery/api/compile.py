@@ -17,12 +17,12 @@ from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import Format, i32
 from tilery.ir import Function, format_function
-from tilery.kernels import portable
+from tilery.kernels import gpu
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import matmul
 from tilery.kernels.cpu.schedule import Schedule, plan
 from tilery.kernels.problem import Problem
-from tilery.kernels.selection import Engine, choose_engine
+from tilery.kernels.selection import Engine
 from tilery.lang import Tile
 from tilery.runtime.arrays import Array, contiguous
 from tilery.runtime.host import resolve_target
@@ -104,15 +104,9 @@ def compile_matmul(
         instruction = str(instruction).lower()
     if chip.is_cpu:
         return _for_cpu(problem, chip, instruction, options.schedule_from(schedule))
-    if schedule is not None:
-        raise TileryError(f"the kernel for {chip.name} takes no schedule yet; leave it out")
-    engine = choose_engine(chip, problem.a.format, problem.b.format, problem.precision, name=instruction)
-    rows, columns = portable.tile_shape(engine)
-    tiling: dict[str, int | str] = {"rows": rows, "columns": columns, "programs": portable.programs(problem, engine)}
-    note = "This is the portable kernel: one wave for each tile, with no shared memory. It has not run on a GPU."
-    return CompiledMatmul(
-        portable.trace(problem, engine, chip), engine, tiling, [*_why(problem, engine, instruction), note]
-    )
+    chosen = gpu.plan(problem, chip, schedule, instruction)
+    notes = [*_why(problem, chosen.engine, instruction), *chosen.notes]
+    return CompiledMatmul(chosen.launches[0].function, chosen.engine, chosen.schedule, notes)
 
 
 def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_layout: str, bias: bool) -> Problem:

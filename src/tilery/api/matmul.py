@@ -9,7 +9,6 @@ from numpy import ndarray
 
 from tilery.api import options
 from tilery.api.call import Call, prepare
-from tilery.catalog import named_target
 from tilery.errors import TileryError
 from tilery.formats import element
 from tilery.kernels.cpu.schedule import Schedule
@@ -38,12 +37,14 @@ def matmul(
     `b` may come from `pack` or `load`, and either from `quantize`.
     Floats are summed in f32 (f64 in f64) and 8-bit integers in i32.
     `activation` is "relu", "gelu", "gelu_tanh", "silu" or a function over tiles. `precision` may
-    permit rounding the inputs, and `out` may overlap them. Every refusal is a `TileryError`.
+    permit rounding the inputs, and `out` may overlap them.
+    `emulate` names a target whose kernel runs in the emulator instead. Every refusal is a `TileryError`.
     """
+    planner: Callable[..., Call] = prepare
     if emulate is not None:
-        raise TileryError(
-            f"there is no emulator yet; compile_matmul({named_target(emulate).name!r}, ...) shows the code"
-        )
+        from tilery.api.emulated import emulating
+
+        planner, a, b, bias = emulating(emulate, a, b, bias)
     # The owners keep converted operands alive until the kernel has run. The commonest cases are spelled out
     # here, because each function call costs a tenth of a small product.
     if type(a) is ndarray and out is None:
@@ -63,7 +64,7 @@ def matmul(
         options.precision_from(precision)
     if out_dtype is not None:
         out_dtype = element(out_dtype)
-    call = prepare(
+    call = planner(
         a_signature,
         b_signature,
         bias_signature,

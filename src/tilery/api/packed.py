@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
@@ -48,6 +49,10 @@ class PackedForm(NamedTuple):
     def padded(self) -> tuple[int, int]:
         return round_up(self.shape[-2], self.panels.depth_unit), round_up(self.shape[-1], self.panels.width)
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape[:-2]) * prod(self.padded) * self.format.bytes
+
     def array(self) -> Array:
         """The shape, and the strides of the batches."""
         strides = arrays.contiguous(self.format, self.shape[:-2] + self.padded).strides
@@ -82,19 +87,35 @@ class Packed(arrays.Prepared):
 
     def unpack(self) -> NDArray[Any]:
         """The array that was packed, bit for bit."""
-        format, (*batch, k, n), panels, block_k = self._form
-        (rows, columns), count = self._form.padded, prod(batch)
-        stored = self._memory[: count * rows * columns * format.bytes].view(self.dtype).reshape(count, rows, columns)
-        result = np.empty((count, k, n), self.dtype)
-        for top in range(0, k, block_k):
-            depth = round_up(min(block_k, k - top), panels.depth_unit)
-            plain = panel_view(stored[:, top : top + depth], panels).reshape(count, depth, columns)
-            result[:, top : top + block_k] = plain[:, : min(block_k, k - top), :n]
+        (*batch, k, n), columns = self.shape, self._form.padded[1]
+        result = np.empty((prod(batch), k, n), self.dtype)
+        for rows, block in self._blocks():
+            result[:, rows] = block.reshape(len(result), -1, columns)[:, : min(rows.stop, k) - rows.start, :n]
         return result.reshape(self.shape)
+
+    def _blocks(self) -> Iterator[tuple[slice, NDArray[Any]]]:
+        """Each block's rows, with any padding, and a view of it whose elements are in a plain matrix's order."""
+        _, (*batch, k, _), panels, block_k = form = self._form
+        stored = self._memory[: form.nbytes].view(self.dtype).reshape(prod(batch), *form.padded)
+        for top in range(0, k if form.nbytes else 0, block_k):
+            rows = slice(top, top + round_up(min(block_k, k - top), panels.depth_unit))
+            yield rows, panel_view(stored[:, rows], panels)
 
     def dequantize(self) -> NDArray[Any]:
         """The values that matmul multiplies, as float32 (float64 stays as it is)."""
         return self.unpack().astype((f64 if self._form.format is f64 else f32).dtype, copy=False)
+
+    def on(self, target: Target) -> Packed:
+        """The same operand as another CPU would lay it out, for the emulator."""
+        form = PackedForm.on(target, self._form.format, self.shape)
+        if form == self._form:
+            return self
+        (*batch, k, n), other = self.shape, Packed(form, allocate(form.nbytes, f"packing shape {self.shape}"))
+        plain = np.zeros((prod(batch), *form.padded), self.dtype)
+        plain[:, :k, :n] = self.unpack().reshape(len(plain), k, n)
+        for rows, block in other._blocks():
+            block[...] = plain[:, rows].reshape(block.shape)
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Stored as the plain array's bits, so that it opens on any CPU and in any later release.
@@ -118,7 +139,7 @@ def pack(b: Any) -> Packed | Quantized:
         return _pack_codes(array, address)
     (*batch, k, n), (*steps, row, column) = array.shape, array.strides
     form = PackedForm.on(target, array.format, array.shape)
-    size = prod(batch) * prod(form.padded) * array.format.bytes
+    size = form.nbytes
     memory = allocate(size, f"packing shape {array.shape}")
     if programs := prod(batch) * ceil_div(k, form.block_k) * ceil_div(n, packing.TASK_COLUMNS):
         source = Matrix(array.format, row, column).storage(k, n)

@@ -51,6 +51,10 @@ class CodedForm(NamedTuple):
     def matrix_bytes(self) -> int:
         return planes.plane_starts(self.coding, self.k, self.n)[-1]
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.batch) * self.matrix_bytes
+
     def array(self) -> Array:
         """The shape, and the strides of the batches."""
         steps = (prod(self.batch[at + 1 :]) * self.matrix_bytes for at in range(len(self.batch)))
@@ -79,8 +83,10 @@ def _each_chunk(form: CodedForm, work: Callable[[int, slice], Any]) -> list[Any]
 class Quantized(arrays.Prepared):
     """An operand in a narrow or block-scaled format, laid out for this CPU's kernels."""
 
-    def __init__(self, format: ScaledFormat, shape: tuple[int, ...], is_left: bool, read: Reader) -> None:
-        form = CodedForm.on(host_target(), format, shape, is_left)
+    def __init__(
+        self, format: ScaledFormat, shape: tuple[int, ...], is_left: bool, read: Reader, target: Target | None = None
+    ) -> None:
+        form = CodedForm.on(target or host_target(), format, shape, is_left)
         count, size = prod(form.batch), form.matrix_bytes
         self._memory = allocate(count * size, f"a quantized operand of shape {shape}").reshape(count, size)
         # For floats, every code from the first unusual one up to the sign bit is unusual too.
@@ -118,6 +124,10 @@ class Quantized(arrays.Prepared):
         if format.is_float:
             return self._assemble(np.uint8, lambda parts: parts.codes).view(arrays.numpy_dtype(format))
         return self._assemble(np.int8, lambda parts: np.array(format.values(), np.int8)[parts.codes])
+
+    def on(self, target: Target) -> Quantized:
+        """The same operand as another chip would lay it out, for the emulator."""
+        return Quantized(self._form.coding.format, self.shape, self._form.is_left, self._read, target)
 
     def _read(self, index: int, columns: slice) -> Parts:
         return plane_codec.read(self._memory[index], self._form.coding, self._form.k, self._form.n, columns)

@@ -1,5 +1,7 @@
 """The simplest matmul: one source for any target. Each program computes one tile straight from memory."""
 
+from math import prod
+
 from tilery import lang as tl
 from tilery.catalog import Target
 from tilery.ir import Function
@@ -15,7 +17,7 @@ def tile_shape(engine: Engine) -> tuple[int, int]:
 
 def programs(problem: Problem, engine: Engine) -> int:
     rows, columns = tile_shape(engine)
-    return tl.ceil_div(problem.m, rows) * tl.ceil_div(problem.n, columns)
+    return prod(problem.batch) * tl.ceil_div(problem.m, rows) * tl.ceil_div(problem.n, columns)
 
 
 def trace(problem: Problem, engine: Engine, target: Target) -> Function:
@@ -23,13 +25,18 @@ def trace(problem: Problem, engine: Engine, target: Target) -> Function:
     instruction, (rows, columns) = engine.instruction, tile_shape(engine)
     m, n, k = problem.m, problem.n, problem.k
     ragged = bool(m % rows or n % columns or k % instruction.k)
+    across = tl.ceil_div(n, columns)
+    tiles = tl.ceil_div(m, rows) * across
 
     def view(pointer: tl.Tile, matrix: Matrix, *shape: int) -> tl.View:
+        rest = tl.program_id() // tiles
+        for size, stride in zip(problem.batch[::-1], matrix.batch[::-1], strict=True):
+            pointer, rest = pointer + rest % size * stride, rest // size
         return tl.View(pointer, container(matrix.format), shape, (matrix.row, matrix.column))
 
     def matmul(a: tl.Tile, b: tl.Tile, out: tl.Tile, bias: tl.Tile | None = None) -> None:
-        across = tl.ceil_div(n, columns)
-        i, j = tl.program_id() // across * rows, tl.program_id() % across * columns
+        tile = tl.program_id() % tiles if problem.batch else tl.program_id()
+        i, j = tile // across * rows, tile % across * columns
         left, right = view(a, problem.a, m, k)[i:], view(b, problem.b, k, n)[:, j:]
         total = tl.Variable(tl.accumulator(instruction, rows, columns))
         for at in tl.range(0, k, instruction.k):

@@ -70,6 +70,7 @@ class Matrix(NamedTuple):
     panels: Panels | None = None
     block_k: int = 0
     coding: Coding | None = None
+    alignment: int = 128  # of its first element's address, as far as a GPU's kernel may rely on it
 
     @property
     def T(self) -> Matrix:

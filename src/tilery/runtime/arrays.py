@@ -121,14 +121,14 @@ def matrices(value: Any, name: str) -> tuple[Array, int, object]:
     return array, address, owner
 
 
-def as_bytes(array: Array, address: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
-    """A NumPy view of an array of one-byte elements. It does not keep the memory alive."""
+def as_bytes(array: Array, address: int, writable: bool = False) -> np.ndarray[Any, np.dtype[Any]]:
+    """A NumPy view of an array's elements as unsigned codes. It does not keep the memory alive."""
     interface = {
         "version": 3,
-        "typestr": "|u1",
+        "typestr": f"<u{array.format.bytes}",
         "shape": array.shape,
         "strides": array.strides,
-        "data": (address, True),
+        "data": (address, not writable),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 

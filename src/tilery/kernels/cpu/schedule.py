@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilery.catalog import Target
 from tilery.errors import TileryError
+from tilery.kernels.cpu.batches import batch_table
 from tilery.kernels.cpu.packing import block_depth
 from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, SUMS_CAPACITY, Geometry, Recipe
 from tilery.kernels.cpu.recipes import TALLEST, better_transposed, choose_recipe
@@ -44,6 +45,17 @@ class Plan(NamedTuple):
     programs: int
     threads: int
     work: int  # roughly, in instructions
+
+    @property
+    def operand_order(self) -> tuple[int, ...]:
+        """Which of the caller's a, b, out and bias the kernel takes as each of its own."""
+        return (1, 0, 2, 3) if self.transposed else (0, 1, 2, 3)
+
+    @property
+    def batch_table(self) -> list[int]:
+        problem = self.problem
+        operands = problem.a, problem.b, problem.out, problem.bias or problem.out
+        return batch_table(problem.batch, [each.batch for each in operands])
 
 
 def plan(

@@ -1,0 +1,110 @@
+"""`tilery.matmul(..., emulate=TARGET)`: the same call, with that target's kernels run in the emulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilery import emulator
+from tilery.api.call import Call, prepare
+from tilery.api.packed import Packed
+from tilery.api.quantized import Quantized
+from tilery.api.shapes import Form
+from tilery.catalog import Target
+from tilery.emulator import Buffer
+from tilery.emulator.buffers import Role
+from tilery.errors import TileryError
+from tilery.formats import u8
+from tilery.kernels import gpu
+from tilery.kernels.cpu import matmul, schedule
+from tilery.kernels.problem import Problem
+from tilery.runtime import arrays
+from tilery.runtime.arrays import Array
+from tilery.runtime.entry import Door
+from tilery.runtime.host import resolve_target
+from tilery.runtime.memory import address_of
+from tilery.scaled_formats import SCALED
+
+MOST_PRODUCTS, MOST_ELEMENTS = 1 << 36, 1 << 26
+CORES = 256  # of an emulated CPU. Its tasks run as one cohort, so more of them take less time.
+_OPERANDS = ("a", "b", "out", "bias")
+
+
+def emulating(name: object, a: Any, b: Any, bias: Any) -> tuple[Callable[..., Call], Any, Any, Any]:
+    """What stands in for `prepare`, and the operands as that target would hold them."""
+    if not isinstance(name, str):
+        raise TileryError(f"emulate takes a target's name, such as 'gfx942', not {name!r}")
+    target = resolve_target(name)
+
+    def prepare_emulated(*call: Any) -> Call:
+        return prepare(*call[:-2], target, CORES, EmulatedCall)
+
+    return prepare_emulated, _laid_out(a, target), _laid_out(b, target), _laid_out(bias, target)
+
+
+def _laid_out(operand: Any, target: Target) -> Any:
+    if isinstance(operand, Packed):
+        return operand.on(target) if target.is_cpu else operand.unpack()
+    if isinstance(operand, Quantized):
+        return operand.on(target) if target.is_cpu or operand.format in SCALED else operand.unpack()
+    if isinstance(operand, np.ndarray) and not (target.is_cpu or operand.flags.aligned):
+        return operand.copy()  # as an upload would: a GPU's elements are always aligned
+    return operand
+
+
+class EmulatedCall(Call):
+    def _launcher(self, problem: Problem) -> Door:
+        batches, (m, n, k) = prod(problem.batch), problem[:3]
+        if batches * m * n * k > MOST_PRODUCTS or batches * max(m * n, m * k, k * n) > MOST_ELEMENTS:
+            raise TileryError(
+                "the emulator takes up to 2^36 multiply-adds, and 2^26 elements in an operand or the result, which "
+                f"{'x'.join(map(str, (*problem.batch, m, n, k)))} exceeds; emulate a part of the product"
+            )
+
+        def run(*operands: Any) -> None:
+            described = zip(operands, (self.a, self.b, self.result, self.bias), (*self.forms, None, None), strict=True)
+            roles: tuple[Role, ...] = "input", "input", "output", "input"
+            buffers = {
+                name: _buffer(given, array, form, role)
+                for name, role, (given, array, form) in zip(_OPERANDS, roles, described, strict=True)
+                if array
+            }
+            (self._on_cpu if self.target.is_cpu else self._on_gpu)(problem, buffers, batches * m * n * k)
+
+        return run
+
+    def _on_cpu(self, problem: Problem, buffers: dict[str, Buffer], products: int) -> None:
+        plan = schedule.plan(problem, self.target, self.most_threads, self.wanted)
+        pointers = [buffers.get(_OPERANDS[at]) for at in plan.operand_order]
+        arguments = [*pointers, Buffer(np.array(plan.batch_table, np.int64), "input"), *plan.geometry]
+        emulator.run(_cpu_kernel(plan.recipe), arguments, plan.programs, multiply_adds=products)
+
+    def _on_gpu(self, problem: Problem, buffers: dict[str, Buffer], products: int) -> None:
+        for name, buffer in buffers.items():
+            address = address_of(buffer.array) | 128
+            problem = problem._replace(**{name: getattr(problem, name)._replace(alignment=address & -address)})
+        plan = _gpu_plan(problem, self.target, self.wanted)
+        buffers["workspace"] = Buffer(np.zeros(plan.workspace_bytes, np.uint8), "workspace", aligned=True)
+        for function, programs in plan.launches:
+            arguments = {name: buffers.get(name) for name in function.param_names}
+            emulator.run(function, arguments, programs, multiply_adds=products)
+
+    def overlaps(self, out: int, a: int, b: int, bias: int) -> bool:
+        """Inputs are copied, so nothing overlaps. But a GPU cannot write elements that are not aligned."""
+        size = self.result.format.bytes
+        return not self.target.is_cpu and any(each % size for each in (out, *self.result.strides))
+
+
+_cpu_kernel = lru_cache(maxsize=16)(matmul.trace)
+_gpu_plan = lru_cache(maxsize=16)(gpu.plan)
+
+
+def _buffer(given: Any, array: Array, form: Form | None, role: Role) -> Buffer:
+    if form:
+        array = arrays.contiguous(u8, (form.nbytes,))
+    address = address_of(given) if isinstance(given, np.ndarray) else given
+    return Buffer(arrays.as_bytes(array, address, writable=role == "output"), role)

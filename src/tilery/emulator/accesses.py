@@ -1,0 +1,119 @@
+"""The interpreter's cases for the operations that touch memory or call out."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilery.emulator.cohort import Place
+from tilery.emulator.traffic import count_traffic
+from tilery.emulator.values import TILE_ROW_BYTES, TILE_ROWS, Lanes, dtype_of, element_at, uniform, unsigned
+from tilery.emulator.watcher import REGION_SHIFT
+from tilery.emulator.waves import Waves
+from tilery.errors import TileryError
+from tilery.formats import i64, pointer
+from tilery.ir import Op, Value
+
+_ROWS = np.arange(TILE_ROWS).reshape(1, -1, 1)
+
+
+def _masked(waves: Waves, counts: Lanes) -> Lanes:
+    return counts if waves.mask is None else counts * waves.mask
+
+
+def _reach(waves: Waves, op: Op, address: Value, count: Value | None = None) -> tuple[Lanes, Lanes, int]:
+    """Each lane's address, how many bytes it touches, and the alignment that it needs."""
+    cohort, (format, width) = waves.cohort, op.detail.type
+    if count is None:
+        counts = np.array([[[width * format.bytes]]])
+    else:
+        counts = np.minimum(np.maximum(waves.defined(op, count, "a count of elements"), 0), width) * format.bytes
+    addresses = waves.defined(op, address, "an address", None if count is None else counts > 0)
+    counts, alignment = _masked(waves, counts), op.detail.alignment(cohort.launch.function.target)
+    if cohort.wave > 1:
+        count_traffic(cohort, op, addresses, counts, alignment)
+    return addresses, counts, alignment
+
+
+def load(op: Op, waves: Waves) -> None:
+    (addresses, counts, alignment), (format, width) = _reach(waves, op, *op.operands), op.detail.type
+    data, marked = waves.cohort.load(op, addresses, counts, width * format.bytes, alignment)
+    waves.assign(
+        op.results[0], data.view(dtype_of(format)), None if marked is None else marked.view(unsigned(format.bytes))
+    )
+
+
+def store(op: Op, waves: Waves) -> None:
+    addresses, counts, alignment = _reach(waves, op, *op.operands[1:])
+    waves.cohort.store(op, addresses, counts, *waves.held(op.operands[0]), alignment)
+    waves.cohort.launch.changes += bool(counts.any())
+
+
+def _tile_rows(waves: Waves, op: Op) -> tuple[Lanes, Lanes]:
+    first, stride = (waves.defined(op, each, "an address") for each in op.operands[-2:])
+    return first + _ROWS * stride, _masked(waves, uniform(TILE_ROW_BYTES, i64))
+
+
+def tile_zero(op: Op, waves: Waves) -> None:
+    waves.assign(op.results[0], np.zeros((1, 1, TILE_ROWS * TILE_ROW_BYTES), np.uint8))
+
+
+def tile_load(op: Op, waves: Waves) -> None:
+    data, marked = waves.cohort.load(op, *_tile_rows(waves, op), TILE_ROW_BYTES, 1)
+    shape = len(data), 1, -1
+    waves.assign(op.results[0], data.reshape(shape), None if marked is None else marked.reshape(shape))
+
+
+def tile_store(op: Op, waves: Waves) -> None:
+    (data, marked), shape = waves.held(op.operands[0]), (-1, TILE_ROWS, TILE_ROW_BYTES)
+    marked = None if marked is None else marked.reshape(shape)
+    waves.cohort.store(op, *_tile_rows(waves, op), data.reshape(shape), marked, 1)
+    waves.cohort.launch.changes += 1
+
+
+def _lane_by_lane(op: Op, waves: Waves, use: str) -> tuple[list[tuple[Place, list[int]]], Lanes]:
+    """Each active lane with its operands, and room for the results."""
+    active = waves.active()
+    operands = [waves.defined(op, each, use) for each in op.operands]
+    places = [(program, thread) for program, thread, _ in np.argwhere(active).tolist()]
+    results = np.zeros(active.shape, dtype_of(op.results[0].type.format))
+    return [(place, [element_at(each, *place).item() for each in operands]) for place in places], results
+
+
+def atomic(op: Op, waves: Waves) -> None:
+    lanes, results = _lane_by_lane(op, waves, "an atomic's operand")
+    for place, (address, *values) in lanes:
+        results[place] = _one_atomic(op, waves, place, address, values)
+    waves.assign(op.results[0], results)
+
+
+def _one_atomic(op: Op, waves: Waves, place: Place, address: int, values: list[int]) -> int:
+    cohort, launch, (action, format) = waves.cohort, waves.cohort.launch, op.detail
+    program, wave = place[0], place[1] // cohort.wave
+    key = address, cohort.first + program if address >> REGION_SHIFT >= launch.first_scratch else None
+    reach = uniform(address, pointer), uniform(format.bytes, i64)
+    cohort.clocks.acquire(program, wave, launch.releases.get(key))
+    data, marked = cohort.load(op, *reach, format.bytes, format.bytes, place)
+    if marked is not None:
+        raise cohort.garbage_finding(op, place, int(marked.max()), "applies an atomic to garbage", address)
+    old = data.view(dtype_of(format))
+    if action != "load" and (action != "compare_swap" or old.item() == values[0]):
+        new = uniform(values[-1], format) + (old if action == "add" else 0)
+        cohort.store(op, *reach, new, None, format.bytes, place)
+        launch.releases[key] = cohort.clocks.release(program, wave)
+        launch.changes += new.item() != old.item()
+    return int(old.item())
+
+
+def call(op: Op, waves: Waves) -> None:
+    launch = waves.cohort.launch
+    if any(each.type.format is pointer for each in (*op.operands[1:], *op.results)):
+        raise TileryError("the emulator's pointers mean nothing outside it, so a call can pass only integers")
+    lanes, results = _lane_by_lane(op, waves, "a call's argument")
+    for place, (address, *values) in lanes:
+        area = launch.area_of(address)
+        if area.function is None or address != area.start:
+            what = f"calls {launch.describe(address)}, which is no function"
+            raise waves.cohort.finding("out of bounds", op, place, what, address)
+        results[place] = np.array(area.function(*values) or 0).astype(results.dtype)
+        launch.changes += 1
+    waves.assign(op.results[0], results)

@@ -1,0 +1,70 @@
+"""The emulator's copies of a kernel's arrays. Users' own memory changes only once a run has ended well."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from tilery.errors import TileryError, unknown
+from tilery.runtime.memory import address_of
+
+# input      may only be read
+# inout      may be read and written
+# output     starts uninitialised, and every element must be written
+# workspace  starts uninitialised, and may hold garbage
+Role = Literal["input", "inout", "output", "workspace"]
+ROLES = ("input", "inout", "output", "workspace")
+
+# The state of a byte. Those between these two hold garbage, as 255 less its mark. Gaps between elements are 0.
+UNWRITTEN, DEFINED = 1, 255
+_MAP_NORESERVE = 0x4000
+
+
+def lazy_zeros(size: int) -> NDArray[np.uint8]:
+    """Bytes that cost nothing until they are touched."""
+    if size < 1 << 16:
+        return np.zeros(size, np.uint8)
+    try:
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE), np.uint8)
+    except (OSError, OverflowError):
+        raise TileryError(f"the emulator cannot map {size} bytes; use a smaller problem or compact arrays") from None
+
+
+class Buffer:
+    """A NumPy array of any strides as a kernel's argument. It keeps its contents from one run to the next."""
+
+    def __init__(self, array: NDArray[Any], role: Role = "inout", aligned: bool = False) -> None:
+        """Its emulated address is as aligned as the array's own, or if `aligned`, as a GPU's allocations are."""
+        if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+            raise TileryError(f"a buffer is made from a NumPy array of numbers, not {type(array).__name__}")
+        if role not in ROLES:
+            raise unknown("role", role, ROLES)
+        if role in ("inout", "output") and not array.flags.writeable:
+            raise TileryError(f"a read-only array can be an input, but not an {role}")
+        self.role, self.array = role, array.view(f"V{array.itemsize}", np.ndarray)
+        low, high = byte_bounds(self.array) if array.size else (address_of(self.array),) * 2
+        self.size = high - low
+        self.first = address_of(self.array) - low  # where element 0 is
+        self.low = -self.first if aligned else low
+        self.data, self.state = lazy_zeros(self.size), lazy_zeros(self.size)
+        starts_defined = role in ("input", "inout")
+        self._elements(self.state)[...] = np.void(bytes([DEFINED if starts_defined else UNWRITTEN]) * array.itemsize)
+        if starts_defined:
+            self._elements(self.data)[...] = self.array
+
+    def _elements(self, memory: NDArray[np.uint8]) -> NDArray[Any]:
+        array = self.array
+        return np.ndarray(array.shape, array.dtype, memory, self.first, array.strides) if array.size else array.copy()
+
+    def first_unwritten(self) -> tuple[int, ...] | None:
+        """The index of an element that does not hold a result."""
+        missing = self._elements(self.state) != np.void(bytes([DEFINED]) * self.array.itemsize)
+        return tuple(map(int, np.unravel_index(missing.argmax(), missing.shape))) if missing.any() else None
+
+    def write_back(self) -> None:
+        if self.role in ("inout", "output"):
+            self.array[...] = self._elements(self.data)

@@ -1,0 +1,44 @@
+"""Vector clocks: how much of each other wave's work a wave is sure to see.
+
+Each access leaves a stamp with its wave's epoch, which every barrier or atomic ends. An access is
+ordered after a stamp if it is the same lane's, or if its own wave's clock has reached that epoch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from tilery.emulator.values import Lanes
+
+GLOBAL, SCRATCH = 0, 1  # a barrier may order only scratch, so each has its own clocks
+Releases = dict[Hashable, Lanes]  # what was known to those who last changed each atomic
+
+
+class Clocks:
+    """Those of one cohort. Without atomics no workgroup can learn of another, so a clock lists only its own waves."""
+
+    def __init__(self, first: int, programs: int, waves: int, grid_waves: int | None) -> None:
+        self.spans_grid = grid_waves is not None
+        self.known = np.zeros((2, programs, waves, grid_waves or waves), np.int32)
+        starts = (first + np.arange(programs))[:, None] * waves * self.spans_grid
+        self._own = starts + np.arange(waves)
+
+    def end_epoch(self, waves: Lanes, memory: slice) -> None:
+        """For the (program, wave) flags given. This alone orders the lanes within each of those waves."""
+        program, wave = np.nonzero(waves)
+        self.known[memory, program, wave, self._own[program, wave]] += 1
+
+    def meet(self, programs: Lanes, memory: slice) -> None:
+        """Every wave of each of these programs learns what the others know."""
+        known = self.known[memory]
+        known[:, programs] = known[:, programs].max(2, keepdims=True)
+
+    def acquire(self, program: int, wave: int, released: Lanes | None) -> None:
+        if released is not None:
+            np.maximum(self.known[:, program, wave], released, out=self.known[:, program, wave])
+
+    def release(self, program: int, wave: int) -> Lanes:
+        self.known[:, program, wave, self._own[program, wave]] += 1
+        return self.known[:, program, wave].copy()

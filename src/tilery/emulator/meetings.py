@@ -1,0 +1,52 @@
+"""The interpreter's cases for what lanes do together: barriers and exchanges."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilery.emulator.clocks import GLOBAL, SCRATCH
+from tilery.emulator.values import Lanes
+from tilery.emulator.watcher import MOST_EPOCHS
+from tilery.emulator.waves import Wait, Waves
+from tilery.errors import TileryError
+from tilery.ir import Op
+
+_MEMORIES = {"all": slice(GLOBAL, None), "scratch": slice(SCRATCH, None)}
+
+
+def barrier(op: Op, waves: Waves) -> None:
+    cohort, (scope, memory) = waves.cohort, op.detail
+    here = waves.whole_waves(op, "a barrier")
+    cohort.clocks.end_epoch(here, _MEMORIES[memory])
+    cohort.barriers_met += 1
+    if cohort.barriers_met >= MOST_EPOCHS // 2:
+        raise TileryError(
+            f"the emulator follows a workgroup through {MOST_EPOCHS // 2} barriers; use a smaller problem"
+        )
+    if scope == "wave":
+        return
+    cohort.arrived |= here
+    cohort.orders_all &= (memory == "all") | ~here.any(1)
+    complete: Lanes = cohort.arrived.all(1)  # type: ignore[assignment]
+    cohort.clocks.meet(complete & cohort.orders_all, _MEMORIES["all"])
+    cohort.clocks.meet(complete & ~cohort.orders_all, _MEMORIES["scratch"])
+    cohort.arrived[complete], cohort.orders_all[complete] = False, True
+    cohort.barriers_passed[complete] += 1
+    cohort.launch.statistics.barriers += int(complete.sum())
+    cohort.launch.changes += bool((complete & ~here.all(1)).any())  # other waves go on, and may yet end a spin
+    if (early := here & cohort.arrived).any():
+        passed = cohort.barriers_passed.copy()
+        waves.suspend(early, Wait(op, lambda: cohort.barriers_passed > passed, "waits at a barrier"))
+
+
+def exchange(op: Op, waves: Waves) -> None:
+    cohort = waves.cohort
+    waves.whole_waves(op, "an exchange")
+    sources = waves.defined(op, op.operands[1], "a lane's number") % cohort.wave
+    sources = sources + (np.arange(cohort.threads) // cohort.wave * cohort.wave)[:, None]
+    lanes, marked = waves.held(op.operands[0])
+
+    def moved(each: Lanes) -> Lanes:
+        return each if each.shape[1] == 1 else np.take_along_axis(each, sources, 1)
+
+    waves.assign(op.results[0], moved(lanes), None if marked is None else moved(marked))
