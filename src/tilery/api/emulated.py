@@ -29,7 +29,7 @@ from tilery.runtime.host import resolve_target
 from tilery.runtime.memory import address_of
 from tilery.scaled_formats import SCALED
 
-MOST_PRODUCTS, MOST_ELEMENTS = 1 << 36, 1 << 26
+MOST_PRODUCTS, MOST_ELEMENTS = 1 << 36, 1 << 27
 CORES = 256  # of an emulated CPU. Its tasks run as one cohort, so more of them take less time.
 _OPERANDS = ("a", "b", "out", "bias")
 
@@ -46,6 +46,14 @@ def emulating(name: object, a: Any, b: Any, bias: Any) -> tuple[Callable[..., Ca
     return prepare_emulated, _laid_out(a, target), _laid_out(b, target), _laid_out(bias, target)
 
 
+def require_within_limits(batch: tuple[int, ...], m: int, n: int, k: int) -> None:
+    if prod(batch) * m * n * k > MOST_PRODUCTS or max(prod(batch) * m * n, m * k, k * n) > MOST_ELEMENTS:
+        raise TileryError(
+            "the emulator takes up to 2^36 multiply-adds, and 2^27 elements in a matrix or the whole result, which "
+            f"{'x'.join(map(str, (*batch, m, n, k)))} exceeds; emulate a part of the product"
+        )
+
+
 def _laid_out(operand: Any, target: Target) -> Any:
     if isinstance(operand, Packed):
         return operand.on(target) if target.is_cpu else operand.unpack()
@@ -58,12 +66,7 @@ def _laid_out(operand: Any, target: Target) -> Any:
 
 class EmulatedCall(Call):
     def _launcher(self, problem: Problem) -> Door:
-        batches, (m, n, k) = prod(problem.batch), problem[:3]
-        if batches * m * n * k > MOST_PRODUCTS or batches * max(m * n, m * k, k * n) > MOST_ELEMENTS:
-            raise TileryError(
-                "the emulator takes up to 2^36 multiply-adds, and 2^26 elements in an operand or the result, which "
-                f"{'x'.join(map(str, (*problem.batch, m, n, k)))} exceeds; emulate a part of the product"
-            )
+        require_within_limits(problem.batch, *problem[:3])
 
         def run(*operands: Any) -> None:
             described = zip(operands, (self.a, self.b, self.result, self.bias), (*self.forms, None, None), strict=True)
@@ -73,7 +76,9 @@ class EmulatedCall(Call):
                 for name, role, (given, array, form) in zip(_OPERANDS, roles, described, strict=True)
                 if array
             }
-            (self._on_cpu if self.target.is_cpu else self._on_gpu)(problem, buffers, batches * m * n * k)
+            (self._on_cpu if self.target.is_cpu else self._on_gpu)(
+                problem, buffers, prod((*problem.batch, *problem[:3]))
+            )
 
         return run
 

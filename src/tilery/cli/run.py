@@ -1,17 +1,19 @@
 """`tilery run`."""
 
+import sys
 from dataclasses import asdict
 from typing import Annotated
 
 from typer import Exit, Option
 
-from tilery.catalog import TARGETS, Target
+from tilery.catalog import TARGETS
 from tilery.cli import common
 from tilery.cli.trial import Case, Outcome, try_case
 from tilery.errors import TileryError
 from tilery.runtime.host import can_run, host_target, resolve_target
 from tilery.runtime.threads import get_num_threads
 
+HARDWARE_SIZE, EMULATED_SIZE = 512, 128
 SHOWCASE = (
     Case(1024, 1024, 1024, "f32"),
     Case(8, 4096, 4096, "f32"),
@@ -23,7 +25,9 @@ SHOWCASE = (
 
 
 def run(
-    target: Annotated[str, Option(help="A chip from `tilery targets`, or all that this machine can run.")] = "host",
+    target: Annotated[
+        str, Option(help="A chip from `tilery targets`, or all. One that is not here is emulated.")
+    ] = "host",
     m: common.M = None,
     n: common.N = None,
     k: common.K = None,
@@ -37,43 +41,60 @@ def run(
 ) -> None:
     """Compile a matmul, run it, check it against float64, and time it beside NumPy."""
     plain = (m, n, k, a, b, out, bias, activation, precision) == (*[None] * 6, False, None, "exact")
-    rows, columns, depth = (512 if size is None else size for size in (m, n, k))
-    cases = [Case(rows, columns, depth, a, b, out, bias, activation, precision)]
-    outcomes = [
-        try_case(case, chip) for chip in _chips(target) for case in (SHOWCASE if plain and target == "host" else cases)
-    ]
+    chips = [host_target(), *TARGETS.values()] if target.lower() == "all" else [resolve_target(target)]
+    outcomes, refusals = [], {}
+    for chip in chips:
+        usual = HARDWARE_SIZE if can_run(chip) else EMULATED_SIZE
+        rows, columns, depth = (usual if size is None else size for size in (m, n, k))
+        left = "f16" if a is None and b is None and not chip.is_cpu else a  # most GPUs have no f32 engine
+        asked = Case(rows, columns, depth, left, b, out, bias, activation, precision)
+        try:
+            outcomes += [try_case(case, chip) for case in (SHOWCASE if plain and target == "host" else [asked])]
+        except TileryError as error:
+            refusals[chip.name] = error
+    if not outcomes:
+        raise next(iter(refusals.values()))
     if as_json:
         common.print_json([asdict(outcome) for outcome in outcomes])
     else:
-        headings = ("target", "product", "instruction", "error", "time", "Gop/s", "vs NumPy")
-        common.print_table(headings, map(_row, outcomes))
-        print(
-            f"\nRan on this machine's hardware ({host_target().processor}), on up to {get_num_threads()} threads, "
-            "with B packed.\nThe error is against float64. NumPy multiplies the same values as float32 or float64."
-        )
+        _print(outcomes)
+    for name, reason in refusals.items():
+        print(f"Left out {name}: {reason}", file=sys.stderr)
     if not all(outcome.passed for outcome in outcomes):
         raise Exit(1)
 
 
-def _chips(name: str) -> list[Target]:
-    if name.lower() == "all":
-        return [host_target(), *filter(can_run, TARGETS.values())]
-    chip = resolve_target(name)
-    if not can_run(chip):
-        raise TileryError(
-            f"this machine cannot run {chip.name}'s code, and there is no emulator yet; "
-            f"`tilery compile --target {chip.name}` shows the kernel"
+def _print(outcomes: list[Outcome]) -> None:
+    headings = ("target", "ran on", "product", "instruction", "error", "time", "Gop/s", "vs NumPy")
+    common.print_table(headings, map(_row, outcomes))
+    places = {outcome.ran_on for outcome in outcomes}
+    print("\nThe error is against float64.")
+    if "hardware" in places:
+        print(
+            f"Ran on this machine's hardware ({host_target().processor}), on up to {get_num_threads()} threads, "
+            "with B packed.\nNumPy multiplies the same values as float32 or float64."
         )
-    return [chip]
+    if "emulator" in places:
+        print("What is not here ran in the emulator, with all its checks on. That time says nothing of the chip's.")
+    for outcome in outcomes:
+        if (counts := outcome.counts) and counts["global_bytes"] and len(outcomes) == 1:
+            print(
+                f"No finding. {counts['matrix_instructions']:,} matrix instructions, {counts['bank_conflicts']:,} bank "
+                f"conflicts, {counts['global_transactions']:,} global-memory transactions."
+            )
+        if outcome.finding:
+            print(f"\n{outcome.finding}")
 
 
 def _row(outcome: Outcome) -> tuple[str, ...]:
+    error = "" if outcome.error is None else f"{outcome.error:.0e} ".replace("0e+00", "0")
     return (
         outcome.target,
+        outcome.ran_on,
         outcome.product,
         outcome.instruction,
-        f"{outcome.error:.0e} {'ok' if outcome.passed else 'FAILED'}".replace("0e+00", "0"),
-        f"{outcome.seconds * 1e3:.3g} ms",
-        f"{outcome.gigaops:.0f}",
-        f"{outcome.numpy_seconds / outcome.seconds:.2f}x",
+        error + ("ok" if outcome.passed else "FAILED"),
+        f"{outcome.seconds * 1e3:.3g} ms" if outcome.seconds < 0.9995 else f"{outcome.seconds:.1f} s",
+        "" if outcome.gigaops is None else f"{outcome.gigaops:.0f}",
+        "" if outcome.numpy_seconds is None else f"{outcome.numpy_seconds / outcome.seconds:.2f}x",
     )

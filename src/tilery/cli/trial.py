@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.formats import Format, bf16, f32, f64, i32
 from tilery.runtime.arrays import numpy_dtype
-from tilery.runtime.host import standing_in_for
+from tilery.runtime.host import can_run, host_target, standing_in_for
 from tilery.scaled_formats import ScaledFormat
 
 MOST_ELEMENTS = 1 << 28  # of any one matrix
@@ -53,42 +54,72 @@ class Outcome:
     ran_on: str
     product: str
     instruction: str
-    error: float  # the largest, as a share of the largest result
+    error: float | None  # the largest, as a share of the largest result
     passed: bool
     seconds: float
-    gigaops: float
-    numpy_seconds: float
+    gigaops: float | None = None  # these two on hardware, and the next two in the emulator
+    numpy_seconds: float | None = None
+    counts: dict[str, int] | None = None
+    finding: str | None = None
 
 
 def try_case(case: Case, target: Target) -> Outcome:
-    m, n, k = case[:3]
-    with standing_in_for(target):
-        instruction = compile_matmul(**case._asdict(), b_layout="packed").engine.instruction
-        if max(m * k, k * n, m * n) > MOST_ELEMENTS or m * n * k > MOST_PRODUCTS:
-            raise TileryError(f"run takes matrices of up to 2^28 elements and 2^40 products, which {m}x{n}x{k} exceeds")
+    """On the hardware if it is here, and else in the emulator."""
+    (m, n, k), emulate = case[:3], None if can_run(target) else target.name
+    with standing_in_for(host_target() if emulate else target):
+        layout = "packed" if target.is_cpu else "kn"
+        instruction = compile_matmul(emulate or "host", **case._asdict(), b_layout=layout).engine.instruction
+        _require_modest(m, n, k, bool(emulate))
         left, right = options.operand_formats(case.a, case.b)
         result = options.result_format(left, right, case.out)
         rng = np.random.default_rng(0)
         (given, a), (packed, b) = _operand(rng, left, (m, k), 1), _operand(rng, right, (k, n), 0)
         bias = _random(rng, result, n) if case.bias else None
-        packed = pack(packed)
-
-        def multiply() -> Any:
-            return matmul(
-                given, packed, bias=bias, activation=case.activation, out_dtype=result, precision=case.precision
-            )
-
-        got, seconds = multiply(), _best_time(multiply)
+        multiply = partial(
+            matmul,
+            given,
+            pack(packed),
+            bias=bias,
+            activation=case.activation,
+            out_dtype=result,
+            precision=case.precision,
+            emulate=emulate,
+        )
+        got, seconds, measures = _emulated(multiply) if emulate else (multiply(), _best_time(multiply), {})
     sums = f64 if f64 in (left, right) else f32
-    error, passed = _check(got, a, b, bias, case.activation, _tolerance(sums, result, k, case.precision != "exact"))
-    wide = numpy_dtype(sums)
-    x, y = a.astype(wide, copy=False), b.astype(wide, copy=False)
+    tolerance = _tolerance(sums, result, k, case.precision != "exact", target)
+    error, passed = (None, False) if got is None else _check(got, a, b, bias, case.activation, tolerance)
+    if not emulate:
+        x, y = (each.astype(numpy_dtype(sums), copy=False) for each in (a, b))
+        measures = {"gigaops": 2 * m * n * k / seconds / 1e9, "numpy_seconds": _best_time(lambda: x @ y)}
     fused = "".join(f"+{part}" for part in ("bias" if case.bias else None, case.activation) if part)
     product = f"{m}x{n}x{k} {left if left is right else f'{left}*{right}'}{fused}"
-    speed = 2 * m * n * k / seconds / 1e9
-    return Outcome(
-        target.name, "hardware", product, instruction.name, error, passed, seconds, speed, _best_time(lambda: x @ y)
-    )
+    ran_on = "emulator" if emulate else "hardware"
+    return Outcome(target.name, ran_on, product, instruction.name, error, passed, seconds, **measures)
+
+
+def _require_modest(m: int, n: int, k: int, emulated: bool) -> None:
+    """Before any operand is made."""
+    if emulated:
+        from tilery.api.emulated import require_within_limits
+
+        require_within_limits((), m, n, k)
+    if max(m * k, k * n, m * n) > MOST_ELEMENTS or m * n * k > MOST_PRODUCTS:
+        raise TileryError(f"run takes matrices of up to 2^28 elements and 2^40 products, which {m}x{n}x{k} exceeds")
+
+
+def _emulated(multiply: Callable[[], Any]) -> tuple[Any, float, dict[str, Any]]:
+    """The result, or None after a finding; the time; and the outcome's fields that only the emulator gives."""
+    from tilery import emulator
+
+    start = time.perf_counter()
+    try:
+        with emulator.counting() as runs:
+            got = multiply()
+    except emulator.Finding as finding:
+        return None, time.perf_counter() - start, {"finding": str(finding)}
+    names = [each.name for each in fields(emulator.Statistics) if each.name != "by_line"]
+    return got, time.perf_counter() - start, {"counts": {x: sum(getattr(run, x) for run in runs) for x in names}}
 
 
 def _operand(
@@ -110,11 +141,11 @@ def _random(rng: np.random.Generator, format: Format, *shape: int) -> NDArray[An
     )
 
 
-def _tolerance(sums: Format, result: Format, k: int, rounds_inputs: bool) -> float:
+def _tolerance(sums: Format, result: Format, k: int, rounds_inputs: bool, target: Target) -> float:
     """Each rounding's share of the largest result. Errors of a sum grow about as the root of its length."""
     if result is i32:
         return 0
-    summing = 2.0**-sums.mantissa * (8 + 2 * math.sqrt(k))
+    summing = 2.0**-sums.mantissa * (8 + 2 * math.sqrt(k) + (0 if target.is_cpu else k / 16))  # GPUs may truncate
     return summing + 2.0**-result.mantissa + rounds_inputs * 2.0 ** (1 - bf16.mantissa)
 
 
