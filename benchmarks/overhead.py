@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from statistics import median
 
 import numpy as np
 
@@ -19,12 +20,24 @@ def _in_new_process(code, cache):
     return float(subprocess.check_output([sys.executable, "-c", TIMED.format(code)], env=environment))
 
 
+def _beside_pytorch():
+    import torch
+
+    a, x = np.ones((512, 512), np.float32), torch.ones(512, 512)
+    calls = lambda: tilery.matmul(a, a), lambda: x @ x
+    ours, theirs, both = (
+        median(timeit.repeat(call, number=1, repeat=100)) for call in (*calls, lambda: [each() for each in calls])
+    )
+    print(f"512x512x512 in turns with PyTorch's: {both / (ours + theirs):.2f} of the sum of their times alone")
+
+
 def report():
     a = np.ones((16, 16), np.float32)
     calls = lambda: tilery.matmul(a, a), lambda: a @ a
     turns = [[timeit.timeit(call, number=5000) / 5000 for call in calls] for _ in range(20)]
     ours, theirs = map(min, zip(*turns, strict=True))
     print(f"warm 16x16x16: {ours * 1e6:.2f} us, {ours / theirs:.1f}x NumPy's {theirs * 1e6:.2f} us")
+    _beside_pytorch()
     turns = []
     for _ in range(5):
         with tempfile.TemporaryDirectory() as cache:

@@ -67,19 +67,23 @@ def test_workers_sleep_when_idle_with_their_whole_affinity():
     assert run_python(code) == "2"
 
 
-def test_pytorchs_threads_are_borrowed_not_fought():
+def test_pytorchs_threads_are_borrowed_but_not_woken():
     code = f"""{THREADED}
+        before = tasks()
         import torch
         torch.set_num_threads(3)
         torch.ones(999, 999).exp()
-        before = tasks()
-        assert right()
-        time.sleep(0.5)
-        wakes = lambda: [open(f"/proc/self/task/{{task}}/schedstat").read() for task in sorted(tasks() - before)]
-        asleep = wakes()
-        print(all(right() for _ in range(20)), wakes() == asleep)
+        team = sorted(tasks() - before)
+
+        def use_of_team():
+            time.sleep(0.3)
+            return [open(f"/proc/self/task/{{task}}/schedstat").read() for task in team]
+
+        # The first call cannot yet tell whether they spin, and takes them. Later ones see that they sleep.
+        first = use_of_team(), right(), use_of_team()
+        print(first[1], first[0] != first[2], right(), use_of_team() == first[2])
     """
-    assert run_python(code) == "True True"
+    assert run_python(code, OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1") == "True True True True"
 
 
 def test_the_gil_is_released():

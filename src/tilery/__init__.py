@@ -45,6 +45,8 @@ __all__ = ["TileryError", *_HOMES]
 
 
 def __getattr__(name: str) -> object:
+    if name == "torch":
+        return import_module("tilery.torch")
     if name not in _HOMES:
         raise AttributeError(f"module 'tilery' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(f"tilery.{_HOMES[name]}"), name)

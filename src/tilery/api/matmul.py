@@ -14,7 +14,15 @@ from tilery.formats import element
 from tilery.kernels.cpu.schedule import Schedule
 from tilery.lang import Tile
 from tilery.runtime import threads
-from tilery.runtime.arrays import Prepared, Signature, inspect, new_tensor_address, note_written, require_writable
+from tilery.runtime.arrays import (
+    Prepared,
+    Signature,
+    inspect,
+    is_tracing,
+    new_tensor_address,
+    note_written,
+    require_writable,
+)
 from tilery.runtime.host import stand_in
 
 _ABSENT = (None, 0, None)
@@ -49,6 +57,10 @@ def matmul(
     # here, because each function call costs a tenth of a small product.
     if type(a) is ndarray and out is None:
         a_signature: Signature = a.dtype, a.shape, a.strides
+    elif is_tracing():
+        from tilery.api.torch_operators import traced_matmul
+
+        return traced_matmul(a, b, bias, activation, out, out_dtype, precision)
     else:
         a_signature, a, _a_owner = inspect(a, "a")
     if type(b) is ndarray and out is None:

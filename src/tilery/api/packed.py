@@ -24,7 +24,7 @@ from tilery.runtime import arrays, threads
 from tilery.runtime.arrays import Array
 from tilery.runtime.host import host_target
 from tilery.runtime.jit import compiled
-from tilery.runtime.memory import address_of, allocate
+from tilery.runtime.memory import allocate
 from tilery.scaled_formats import unscaled
 
 _BYTES_PER_THREAD = 1 << 18
@@ -71,7 +71,7 @@ class Packed(arrays.Prepared):
 
     def __init__(self, form: PackedForm, memory: NDArray[np.uint8]) -> None:
         self._form, self._memory = form, memory
-        self.operand = form, address_of(memory), memory
+        super().__init__(form, memory)
 
     @property
     def shape(self) -> tuple[int, ...]:

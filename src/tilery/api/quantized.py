@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tilery.api import plane_codec
 from tilery.api.plane_codec import Parts
 from tilery.catalog import Target
-from tilery.formats import element
+from tilery.formats import element, i8
 from tilery.kernels.cpu import planes
 from tilery.kernels.cpu.decoding import ordinary_codes
 from tilery.kernels.problem import Coding, Matrix
@@ -21,7 +21,7 @@ from tilery.lang import ceil_div, round_up
 from tilery.runtime import arrays
 from tilery.runtime.arrays import Array
 from tilery.runtime.host import host_target
-from tilery.runtime.memory import address_of, allocate
+from tilery.runtime.memory import allocate
 from tilery.runtime.threads import get_num_threads
 from tilery.scaled_formats import SCALED, ScaledFormat, unscaled
 
@@ -100,7 +100,7 @@ class Quantized(arrays.Prepared):
             return bool(suspect and not np.array(ordinary)[parts.codes].all())
 
         self._form = form._replace(coding=form.coding._replace(special=any(_each_chunk(form, store))))
-        self.operand = self._form, address_of(self._memory), self._memory
+        super().__init__(self._form, self._memory)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -109,6 +109,12 @@ class Quantized(arrays.Prepared):
     @property
     def format(self) -> str:
         return self._form.coding.format.name
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The elements'."""
+        format = self._form.coding.format.element
+        return arrays.numpy_dtype(format if format.is_float else i8)
 
     @property
     def nbytes(self) -> int:
@@ -122,7 +128,7 @@ class Quantized(arrays.Prepared):
         """The elements without their scales. For an array that was only packed, that is the array, bit for bit."""
         format = self._form.coding.format.element
         if format.is_float:
-            return self._assemble(np.uint8, lambda parts: parts.codes).view(arrays.numpy_dtype(format))
+            return self._assemble(np.uint8, lambda parts: parts.codes).view(self.dtype)
         return self._assemble(np.int8, lambda parts: np.array(format.values(), np.int8)[parts.codes])
 
     def on(self, target: Target) -> Quantized:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -46,7 +48,21 @@ class Array(NamedTuple):
 class Prepared:
     """An operand that Tilery has laid out itself."""
 
-    operand: tuple[Signature, int, object]  # what `inspect` gives
+    _by_handle: ClassVar[WeakValueDictionary[int, Prepared]] = WeakValueDictionary()
+
+    def __init__(self, signature: Signature, memory: Any) -> None:
+        self.operand = signature, address_of(memory), memory  # what `inspect` gives
+        # Names it in PyTorch's graphs. Random, so that a graph from another process finds nothing, not other weights.
+        self.handle = int.from_bytes(os.urandom(7))
+        self._by_handle[self.handle] = self
+
+    @classmethod
+    def find(cls, handle: int) -> Any:
+        if (found := cls._by_handle.get(handle)) is None:
+            raise TileryError(
+                "this graph uses packed weights that were freed or belong to another process; trace it again"
+            )
+        return found
 
 
 def contiguous(format: Format, shape: tuple[int, ...], is_torch: bool = False) -> Array:
@@ -59,6 +75,12 @@ def contiguous(format: Format, shape: tuple[int, ...], is_torch: bool = False) -
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_tracing() -> bool:
+    """Whether PyTorch is recording a graph, in which native code would be missed."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (torch.compiler.is_compiling() or torch._C._is_tracing())
 
 
 def inspect(value: Any, name: str) -> tuple[Signature, int, object]:
@@ -144,7 +166,10 @@ def allocator(array: Array) -> Callable[[], Any]:
     if not array.is_torch:
         return partial(np.empty, array.shape, numpy_dtype(array.format))
     torch = sys.modules["torch"]
-    return partial(torch.empty, array.shape, dtype=getattr(torch, array.format.dtype), device="cpu")
+    # Half the time of torch.empty, which parses a shape, a type and a device on each call.
+    template = torch.empty((), dtype=getattr(torch, array.format.dtype), device="cpu").expand(array.shape)
+    new_tensor_address(template)  # a fake one must not be kept
+    return partial(torch.empty_like, template)
 
 
 def new_tensor_address(tensor: Any) -> int:

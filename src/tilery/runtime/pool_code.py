@@ -30,6 +30,9 @@ class Pool(IntEnum):
     OMP_GET_MAX_THREADS = 184
     OMP_GET_THREAD_NUM = 192
     MEMBER = 200
+    PTHREAD_SELF = 208
+    PTHREAD_GETCPUCLOCKID = 216
+    TEAM_CLOCK = 224  # the CPU-time clock of one of that team's threads, once it has run here
     SEATS = 256
 
 
@@ -104,6 +107,23 @@ def _work(pool: tl.Tile, index: tl.Tile) -> None:
             tl.call(_pointer(job + Job.KERNEL), arguments, scratch, first.value, tl.minimum(first.value + chunk, stop))
 
 
+def _read_clock(pool: tl.Tile, seat: tl.Tile, clock: tl.Index) -> tl.Tile:
+    """Nanoseconds, or -1 if there is no such clock."""
+    failed = tl.call(_pointer(pool + Pool.CLOCK_GETTIME), clock, seat + Seat.TIME) != 0
+    return tl.where(failed, -1, tl.peek(seat + Seat.TIME) * 1_000_000_000 + tl.peek(seat + Seat.TIME + 8))
+
+
+def _team_spins(pool: tl.Tile) -> tl.Tile:
+    """Whether PyTorch's threads are on their cores now, or may be.
+
+    If so, ours would have to fight them. If not, ours are the better choice, because a team's
+    call ends only when every member has had a turn on a core, which on a busy machine takes milliseconds.
+    """
+    clock = tl.peek(pool + Pool.TEAM_CLOCK, tl.i32)
+    first, second = (_read_clock(pool, _seat(pool, 0), clock) for _ in range(2))
+    return (clock == 0) | (first < 0) | (second != first)
+
+
 def _launch(arguments: tl.Tile, scratch: tl.Tile, pool: tl.Tile, job: tl.Tile) -> None:
     first, stop, threads = (tl.peek(job + field) for field in (Job.FIRST, Job.STOP, Job.THREADS))
     taken = tl.atomic("swap", pool + Pool.BUSY, 1) != 0
@@ -118,7 +138,9 @@ def _launch(arguments: tl.Tile, scratch: tl.Tile, pool: tl.Tile, job: tl.Tile) -
             tl.poke(_seat(pool, index) + Seat.STOP, first + (stop - first) * (index + 1) // threads)
         borrow = tl.Variable(False)
         with tl.when(tl.peek(pool + Pool.GOMP_PARALLEL) != 0):
-            borrow.value = tl.call(_pointer(pool + Pool.OMP_GET_MAX_THREADS)).to(tl.i64) >= threads
+            borrow.value = (tl.call(_pointer(pool + Pool.OMP_GET_MAX_THREADS)).to(tl.i64) >= threads) & _team_spins(
+                pool
+            )
         with tl.when(borrow.value):
             # The whole team, as PyTorch asks for it: libgomp ends threads whenever a team shrinks.
             tl.call(_pointer(pool + Pool.GOMP_PARALLEL), _pointer(pool + Pool.MEMBER), pool, 0, 0)
@@ -164,9 +186,7 @@ def _serve(seat: tl.Tile) -> None:
     pool = _pointer(seat + Seat.POOL)
 
     def now() -> tl.Tile:
-        time = seat + Seat.TIME
-        tl.call(_pointer(pool + Pool.CLOCK_GETTIME), _CLOCK_MONOTONIC, time)
-        return tl.peek(time) * 1_000_000_000 + tl.peek(time + 8)
+        return _read_clock(pool, seat, _CLOCK_MONOTONIC)
 
     for _ in tl.while_(lambda: True):
         deadline = now() + SPIN_NANOSECONDS
@@ -184,7 +204,11 @@ def _serve(seat: tl.Tile) -> None:
 
 
 def _member(pool: tl.Tile) -> None:
-    _work(pool, tl.call(_pointer(pool + Pool.OMP_GET_THREAD_NUM)).to(tl.i64))
+    index = tl.call(_pointer(pool + Pool.OMP_GET_THREAD_NUM)).to(tl.i64)
+    with tl.when(index == 1):
+        thread = tl.call(_pointer(pool + Pool.PTHREAD_SELF), result=tl.i64)
+        tl.call(_pointer(pool + Pool.PTHREAD_GETCPUCLOCKID), thread, pool + Pool.TEAM_CLOCK)
+    _work(pool, index)
 
 
 _FUNCTIONS = {

@@ -142,7 +142,7 @@ class _Pool:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def look_for_openmp(self) -> None:
-        """PyTorch's threads spin for milliseconds after each operation. Ours would fight them, so borrow them."""
+        """PyTorch's threads spin for milliseconds after each operation. While they do, calls borrow them."""
         if self.knows_torch == ("torch" in sys.modules):
             return
         self.knows_torch = not self.knows_torch
@@ -151,6 +151,7 @@ class _Pool:
                 # Symbols are looked up through the module's own dependencies, whatever its libgomp is called.
                 library = ctypes.CDLL(sys.modules["torch._C"].__file__, os.RTLD_NOLOAD)
                 self._set(Pool.MEMBER, _native("member"))
+                self._link(libc, Pool.PTHREAD_SELF, Pool.PTHREAD_GETCPUCLOCKID)
                 self._link(library, Pool.OMP_GET_MAX_THREADS, Pool.OMP_GET_THREAD_NUM, Pool.GOMP_PARALLEL)
 
 
