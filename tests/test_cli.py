@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tilery import cli
+from tilery import cli, emulator
+from tilery.catalog import TARGETS
 from tilery.cli import trial
 
 
@@ -45,12 +46,39 @@ def test_a_wrong_result_exits_1(tilery, monkeypatch):
     assert "FAILED" in out
 
 
+def test_a_chip_that_is_not_here_is_emulated(tilery):
+    code, out, _ = tilery("run --target mi300x -m 40 --bias --activation gelu")
+    assert code == 0
+    assert all(words in out for words in ("gfx942", "emulator", "40x128x128 f16+bias+gelu", " ok ", "No finding"))
+
+
+def test_run_on_all_targets_leaves_out_those_that_refuse(tilery, monkeypatch):
+    chips = {name: TARGETS[name] for name in ("haswell", "cortex-a72", "gfx90a", "gfx1100")}
+    monkeypatch.setattr("tilery.cli.run.TARGETS", chips)
+    code, out, errors = tilery("run --target all --a f64 -m 5 -n 9 -k 7 --json")
+    outcomes = {each["target"]: each for each in json.loads(out)}
+    assert code == 0 and list(outcomes)[1:] == list(chips)[:3]
+    assert {outcomes[name]["ran_on"] for name in ("haswell", "cortex-a72")} == {"hardware", "emulator"}
+    assert outcomes["gfx90a"]["counts"]["matrix_instructions"] > 0
+    assert "Left out gfx1100" in errors
+
+
+def test_a_finding_exits_1(tilery, monkeypatch):
+    run = emulator.run
+    monkeypatch.setattr(emulator, "run", lambda kernel, given, programs, **_: run(kernel, given, programs - 1))
+    code, out, _ = tilery("run --target gfx942")
+    assert code == 1
+    assert "FAILED" in out and "no lane writes out[" in out
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("run --a f17", "unknown element type"),
         ("run -m 0", "m must be"),
         ("run -m 99999999 -n 99999999", "run takes matrices"),
+        ("run --target gfx942 -m 8192 -n 8192 -k 8192", "the emulator takes"),
+        ("run --target gfx1100 --a f64", "no instruction"),
         ("run --activation tanh", "unknown activation"),
         ("compile --target nope", "unknown target"),
         ("compile -m 8 --emit asm -o /proc/none/x", "cannot write"),

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tilery.api.packed import pack as pack
     from tilery.api.quantize import quantize as quantize
     from tilery.api.quantized import Quantized as Quantized
+    from tilery.emulator import Finding as Finding
     from tilery.kernels.cpu.schedule import Schedule as Schedule
     from tilery.runtime.threads import get_num_threads as get_num_threads
     from tilery.runtime.threads import set_num_threads as set_num_threads
@@ -37,6 +38,7 @@ _EXPORTS = {
     "api.packed": ("Packed", "pack"),
     "api.quantize": ("quantize",),
     "api.quantized": ("Quantized",),
+    "emulator": ("Finding",),
     "kernels.cpu.schedule": ("Schedule",),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -29,9 +30,12 @@ def lazy_zeros(size: int) -> NDArray[np.uint8]:
     if size < 1 << 16:
         return np.zeros(size, np.uint8)
     try:
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE), np.uint8)
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     except (OSError, OverflowError):
         raise TileryError(f"the emulator cannot map {size} bytes; use a smaller problem or compact arrays") from None
+    with suppress(OSError):  # little of a CPU task's scratch is touched
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
 
 
 class Buffer:

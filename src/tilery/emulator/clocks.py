@@ -7,10 +7,13 @@ ordered after a stamp if it is the same lane's, or if its own wave's clock has r
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
 from tilery.emulator.values import Lanes
+from tilery.emulator.watcher import MOST_EPOCHS
+from tilery.errors import TileryError
 
 GLOBAL, SCRATCH = 0, 1  # a barrier may order only scratch, so each has its own clocks
 Releases = dict[Hashable, Lanes]  # what was known to those who last changed each atomic
@@ -27,8 +30,15 @@ class Clocks:
 
     def end_epoch(self, waves: Lanes, memory: slice) -> None:
         """For the (program, wave) flags given. This alone orders the lanes within each of those waves."""
-        program, wave = np.nonzero(waves)
-        self.known[memory, program, wave, self._own[program, wave]] += 1
+        self._advance(memory, *np.nonzero(waves))
+
+    def _advance(self, memory: slice, program: Any, wave: Any) -> None:
+        own = memory, program, wave, self._own[program, wave]
+        self.known[own] += 1
+        if self.known[own].max(initial=0) >= MOST_EPOCHS:
+            raise TileryError(
+                "the emulator follows a wave through up to 2^24 barriers and atomics; run a smaller problem"
+            )
 
     def meet(self, programs: Lanes, memory: slice) -> None:
         """Every wave of each of these programs learns what the others know."""
@@ -40,5 +50,5 @@ class Clocks:
             np.maximum(self.known[:, program, wave], released, out=self.known[:, program, wave])
 
     def release(self, program: int, wave: int) -> Lanes:
-        self.known[:, program, wave, self._own[program, wave]] += 1
+        self._advance(slice(None), program, wave)
         return self.known[:, program, wave].copy()

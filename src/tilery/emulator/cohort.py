@@ -48,7 +48,6 @@ class Cohort:
         self.finished = self.arrived.copy()
         self.orders_all = np.ones(programs, bool)  # whether each wave that has arrived asked to order all memory
         self.barriers_passed = np.zeros((programs, 1), np.int64)
-        self.barriers_met = 0  # no fewer than any one wave has met
         self._garbage: dict[int, Lanes] = {}  # by mark: where each lane last read memory that was never written
         self._scratch_bytes = programs * function.scratch_bytes
         self._scratch = lazy_zeros(self._scratch_bytes * (26 if self.threads > 1 else 2))

@@ -6,9 +6,7 @@ import numpy as np
 
 from tilery.emulator.clocks import GLOBAL, SCRATCH
 from tilery.emulator.values import Lanes
-from tilery.emulator.watcher import MOST_EPOCHS
 from tilery.emulator.waves import Wait, Waves
-from tilery.errors import TileryError
 from tilery.ir import Op
 
 _MEMORIES = {"all": slice(GLOBAL, None), "scratch": slice(SCRATCH, None)}
@@ -18,11 +16,6 @@ def barrier(op: Op, waves: Waves) -> None:
     cohort, (scope, memory) = waves.cohort, op.detail
     here = waves.whole_waves(op, "a barrier")
     cohort.clocks.end_epoch(here, _MEMORIES[memory])
-    cohort.barriers_met += 1
-    if cohort.barriers_met >= MOST_EPOCHS // 2:
-        raise TileryError(
-            f"the emulator follows a workgroup through {MOST_EPOCHS // 2} barriers; use a smaller problem"
-        )
     if scope == "wave":
         return
     cohort.arrived |= here
