@@ -37,9 +37,7 @@ def race(label, models, call):
     calls = {name: call(model) for name, model in models.items()}
     times = best_times(calls, rounds=3, seconds=0.25, drop_slow=False)
     for name, seconds in times.items():
-        print(
-            f"{label:22}{name:8}{seconds * 1e3:9.1f} ms {times['eager'] / seconds:6.2f}x"
-        )
+        print(f"{label:22}{name:8}{seconds * 1e3:9.1f} ms {times['eager'] / seconds:6.2f}x")
 
 
 def language_model(name, dtype):

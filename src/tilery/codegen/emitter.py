@@ -6,7 +6,7 @@ It runs programs first..stop-1, and takes each of its parameters from one 8-byte
 
 from collections.abc import Callable, Sequence
 
-from tilery.codegen import arithmetic, conversion, lanes, lookup, matrix, memory, platforms
+from tilery.codegen import arithmetic, conversion, lanes, lookup, matrix, memory, nvidia, platforms
 from tilery.codegen.ordering import just_in_time, pinned
 from tilery.codegen.writer import Operand, Writer, llvm_type, require_one_space
 from tilery.formats import i32, i64, pointer
@@ -26,10 +26,10 @@ def to_llvm(function: Function) -> str:
     else:
         params = [Operand(out.type_of(each.type), out.fresh()) for each in function.body.params]
         out.operands.update(zip(function.body.params, params, strict=True))
+        params += nvidia.map_parameters(out, function)
         if function.scratch_bytes:
-            size = f"[{function.scratch_bytes} x i8]"
-            out.module["scratch"] = f"@scratch.memory = internal addrspace(3) global {size} undef, align 128"
-        shared = Operand("ptr addrspace(3)", "@scratch.memory" if function.scratch_bytes else "null")
+            out.module["scratch"] = platforms.scratch_memory(function)
+        shared = Operand("ptr addrspace(3)", f"@{platforms.SCRATCH}" if function.scratch_bytes else "null")
         infers = target.architecture == "nvidia" and function.scratch_bytes
         out.operands[_SCRATCH] = out.cast("addrspacecast", shared, "ptr") if infers else shared
         _emit_block(out, function.body)
@@ -37,6 +37,7 @@ def to_llvm(function: Function) -> str:
     header = f"define {platform.convention}{result.type} @{function.name}({', '.join(map(str, params))}) #0 {{"
     lines = [
         f'target triple = "{platform.triple}"',
+        *out.types.values(),
         header,
         "entry:",
         *out.entry,
@@ -179,4 +180,6 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "for": _for,
     "repeat": _repeat,
     "when": _when,
+    "programs": lanes.program_count,
+    **nvidia.EMITTERS,
 }

@@ -19,6 +19,10 @@ def position(out: Writer, op: Op) -> Operand:
     return out.cast("zext", index, "i64")
 
 
+def program_count(out: Writer, _: Op) -> Operand:
+    return out.cast("zext", out.call("i32", "llvm.nvvm.read.ptx.sreg.nctaid.x"), "i64")
+
+
 def barrier(out: Writer, op: Op) -> None:
     scope, memory = op.detail
     if out.target.architecture == "nvidia":

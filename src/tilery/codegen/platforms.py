@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from tilery.catalog import Target
 from tilery.ir import Function
+from tilery.ir.nvidia_rules import first_registers
+
+SCRATCH = "scratch$memory"  # no kernel can have this name
+_STATIC_SCRATCH = 48 * 1024  # an NVIDIA kernel may declare this much shared memory; more must come from its launch
 
 
 class Platform(NamedTuple):
@@ -44,6 +48,18 @@ def processor_and_features(target: Target) -> tuple[str, str]:
     return target.processor, ""
 
 
+def launch_scratch(function: Function) -> int:
+    """The bytes of dynamic shared memory that a launch must ask for."""
+    is_dynamic = function.target.architecture == "nvidia" and function.scratch_bytes > _STATIC_SCRATCH
+    return function.scratch_bytes if is_dynamic else 0
+
+
+def scratch_memory(function: Function) -> str:
+    if launch_scratch(function):
+        return f"@{SCRATCH} = external addrspace(3) global [0 x i8], align 1024"
+    return f"@{SCRATCH} = internal addrspace(3) global [{function.scratch_bytes} x i8] undef, align 1024"
+
+
 def attributes(function: Function, ptx_version: int) -> str:
     target, threads = function.target, function.threads
     if target.is_cpu:
@@ -53,7 +69,10 @@ def attributes(function: Function, ptx_version: int) -> str:
         return f'nounwind convergent "amdgpu-flat-work-group-size"="{threads},{threads}"'
     # An old driver refuses newer PTX, so a kernel asks for no more than its target and its instructions need.
     version = max(ptx_version, _FIRST_PTX[target.processor])
-    return f'nounwind convergent "nvvm.reqntid"="{threads}" "target-features"="+ptx{version}"'
+    # Without a fixed count at entry, ptxas ignores setmaxnreg.
+    trades = any(op.name in ("release_registers", "claim_registers") for op in function.body.walk())
+    registers = f' "nvvm.maxnreg"="{first_registers(function)}"' * trades
+    return f'nounwind convergent "nvvm.reqntid"="{threads}"{registers} "target-features"="+ptx{version}"'
 
 
 def module_features(text: str, target: Target) -> str:

@@ -1,6 +1,7 @@
 """The last step to a GPU binary, which needs the vendor's linker or assembler."""
 
 import shutil
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,10 +13,16 @@ from tilery.errors import TileryError, missing_extra
 def to_binary(text: str, target: Target) -> bytes:
     """An ELF object for a CPU, a loadable code object for AMD, or a cubin for NVIDIA."""
     if target.architecture == "amd":
-        return _run([*_linker(), "-shared"], to_object(text, target), "kernel.o")
+        return _run([*_linker(), "-shared"], to_object(text, target), "kernel.o")[0]
     if target.architecture == "nvidia":
-        return _run([_ptxas(), f"-arch={target.processor}"], to_assembly(text, target).encode(), "kernel.ptx")
+        return run_ptxas(to_assembly(text, target), target)[0]
     return to_object(text, target)
+
+
+@lru_cache(maxsize=4)
+def run_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
+    """A cubin, and the log that gives its registers and spills."""
+    return _run([_ptxas(), "-v", f"-arch={target.processor}"], ptx.encode(), "kernel.ptx")
 
 
 def _in_wheel(package: str, pattern: str) -> str | None:
@@ -38,7 +45,7 @@ def _ptxas() -> str:
     raise missing_extra("ptxas, which makes cubins,", "nvidia")
 
 
-def _run(command: list[str], source: bytes, name: str) -> bytes:
+def _run(command: list[str], source: bytes, name: str) -> tuple[bytes, str]:
     import subprocess
     import tempfile
 
@@ -47,4 +54,4 @@ def _run(command: list[str], source: bytes, name: str) -> bytes:
         done = subprocess.run([*command, name, "-o", "out"], cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise TileryError(f"{Path(command[0]).name} failed: {done.stderr.strip()}")
-        return Path(folder, "out").read_bytes()
+        return Path(folder, "out").read_bytes(), done.stderr

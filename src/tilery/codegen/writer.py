@@ -71,6 +71,8 @@ class Writer:
         # LLVM does not infer AMD's address spaces here, and a flat access is slow, so pointers carry theirs.
         self.global_pointer = "ptr addrspace(1)" if target.architecture == "amd" else "ptr"
         self.ptx_version = 0  # the newest that an instruction has needed
+        self.types: dict[str, str] = {}  # named types, which must come before their uses
+        self.tensor_maps: dict[tuple[Value, Any], str] = {}  # the parameter that holds each
         self._count = 0
 
     def __getitem__(self, value: Value) -> Operand:

@@ -16,24 +16,28 @@ from tilery.emulator.watcher import MOST_EPOCHS
 from tilery.errors import TileryError
 
 GLOBAL, SCRATCH = 0, 1  # a barrier may order only scratch, so each has its own clocks
+FENCED = 2  # the part of SCRATCH that has passed a proxy fence. It travels with the others, but has no epochs.
 Releases = dict[Hashable, Lanes]  # what was known to those who last changed each atomic
 
 
 class Clocks:
     """Those of one cohort. Without atomics no workgroup can learn of another, so a clock lists only its own waves."""
 
-    def __init__(self, first: int, programs: int, waves: int, grid_waves: int | None) -> None:
+    def __init__(self, first: int, programs: int, waves: int, grid_waves: int | None, engines: int = 0) -> None:
+        """The last `engines` of each program's waves work in the background, and meet nobody at barriers."""
         self.spans_grid = grid_waves is not None
-        self.known = np.zeros((2, programs, waves, grid_waves or waves), np.int32)
+        self.known = np.zeros((3, programs, waves, grid_waves or waves), np.int32)
         starts = (first + np.arange(programs))[:, None] * waves * self.spans_grid
-        self._own = starts + np.arange(waves)
+        self.own = starts + np.arange(waves)
+        self._meeting = waves - engines
+        self.is_engine = np.arange(grid_waves or waves) % waves >= self._meeting
 
     def end_epoch(self, waves: Lanes, memory: slice) -> None:
         """For the (program, wave) flags given. This alone orders the lanes within each of those waves."""
         self._advance(memory, *np.nonzero(waves))
 
     def _advance(self, memory: slice, program: Any, wave: Any) -> None:
-        own = memory, program, wave, self._own[program, wave]
+        own = slice(memory.start, FENCED), program, wave, self.own[program, wave]
         self.known[own] += 1
         if self.known[own].max(initial=0) >= MOST_EPOCHS:
             raise TileryError(
@@ -42,7 +46,7 @@ class Clocks:
 
     def meet(self, programs: Lanes, memory: slice) -> None:
         """Every wave of each of these programs learns what the others know."""
-        known = self.known[memory]
+        known = self.known[memory, :, : self._meeting]
         known[:, programs] = known[:, programs].max(2, keepdims=True)
 
     def acquire(self, program: int, wave: int, released: Lanes | None) -> None:

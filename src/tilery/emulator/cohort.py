@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
 from tilery.emulator import marks
+from tilery.emulator.background import Background, engine_waves
 from tilery.emulator.buffers import lazy_zeros
 from tilery.emulator.clocks import GLOBAL, SCRATCH, Clocks
-from tilery.emulator.findings import Finding, Kind, finding, quoted, with_cause
+from tilery.emulator.findings import Engine, Finding, Kind, finding, quoted, with_cause
 from tilery.emulator.launch import Area, Launch
 from tilery.emulator.values import Lanes, element_at, first_true
 from tilery.emulator.watcher import ATOMIC, MOST_SITES, THREAD_SHIFT, Fault, Grid, Region, Report, watcher
@@ -43,7 +45,10 @@ class Cohort:
         self.launch, self.first, self.programs = launch, first, programs
         self.threads, self.waves, self.wave = function.threads, function.waves, function.target.wave
         self.agents: list[Agent] = []
-        self.clocks = Clocks(first, programs, self.waves, launch.programs * self.waves if launch.has_atomics else None)
+        engines = engine_waves(function)
+        listed = self.waves + engines
+        self._stamped = listed * self.wave  # threads of each program, as stamps count them
+        self.clocks = Clocks(first, programs, listed, launch.programs * listed if launch.has_atomics else None, engines)
         self.arrived = np.zeros((programs, self.waves), bool)  # at the workgroup's barrier
         self.finished = self.arrived.copy()
         self.orders_all = np.ones(programs, bool)  # whether each wave that has arrived asked to order all memory
@@ -53,9 +58,13 @@ class Cohort:
         self._scratch = lazy_zeros(self._scratch_bytes * (26 if self.threads > 1 else 2))
         regions = [self._region(number, area) for number, area in enumerate(launch.areas)]
         shift, length = self.wave.bit_length() - 1, self.clocks.known.shape[-1]
-        grid = Grid(len(regions), first, self.threads, shift, length, int(self.clocks.spans_grid))
+        grid = Grid(len(regions), first, self._stamped, shift, length, int(self.clocks.spans_grid))
         self._grid = np.array([*grid, *(word for region in regions for word in region)], np.int64)
         self._report = np.zeros(len(Report._fields), np.int64)
+
+    @cached_property
+    def background(self) -> Background:
+        return Background(self)
 
     def _region(self, number: int, area: Area) -> Region[int]:
         if number >= self.launch.first_scratch:
@@ -101,16 +110,17 @@ class Cohort:
         self._watch(True, op, alignment, only, addresses, counts, *map(np.ascontiguousarray, (data, marked)))
 
     def _extent(self, addresses: Lanes, only: Place | None) -> tuple[int, int]:
-        return (1, 1) if only else (self.programs, max(self.threads, addresses.shape[1]))
+        return (1, addresses.shape[1]) if only else (self.programs, max(self.threads, addresses.shape[1]))
 
     def _watch(self, stores: bool, op: Op, alignment: int, only: Place | None, *arrays: Lanes) -> bool:
         (program, thread), (programs, rows) = only or (0, 0), self._extent(arrays[0], only)
         site = self.launch.site(op.line) | ATOMIC * (op.name == "atomic")
-        numbers = program, programs, thread, rows, int(self.threads > 1), alignment, site
+        numbers = program, programs, thread, rows, int(self.threads > 1 and not only), alignment, site
         addresses, counts, data, marked = map(_strided, arrays)
         watcher(stores)(self._grid, self._report, *numbers, *addresses, *counts, *data, *marked)
         words = self._report.tolist()
         if words[0]:
+            self._report[:] = 0
             raise self._fault(Report(*words), op, "writes" if stores else "reads", alignment, int(arrays[1].max()))
         self._report[-1] = 0
         return bool(words[-1])
@@ -137,8 +147,9 @@ class Cohort:
             return self.garbage_finding(
                 op, place, report.other, f"writes garbage to {launch.describe(address)}", address
             )
-        other = launch.thread(*divmod(report.other >> THREAD_SHIFT, self.threads))
+        other = launch.thread(*divmod(report.other >> THREAD_SHIFT, self._stamped))
         between = "barrier" if other.workgroup == self.first + report.program else "atomic"
+        between = "wait" if isinstance(other, Engine) else between
         did, line = "wrote" if report.fault == Fault.AFTER_STORE else "read", launch.line_of(report.other & MOST_SITES)
         cause = f"and no {between} orders that after {other}, which {did} it{quoted(line)}"
         return with_cause(self.finding("race", op, place, act, address), cause)
@@ -162,6 +173,7 @@ class Cohort:
 
 _UNDEFINED = {
     **dict.fromkeys(("shl", "shr"), "a shift by a negative amount, or by the whole width or more"),
+    "copy_async": "an asynchronous copy that had not been waited for",
     "mma": "the half of each register that a matrix instruction leaves undefined",
 }
 

@@ -21,6 +21,13 @@ class Thread(NamedTuple):
         return f"workgroup {self.workgroup}, wave {self.wave}, lane {self.lane}"
 
 
+class Engine(Thread):
+    """What works in the background: a wave's wgmmas, or with a wave of -1, a workgroup's tensor loads."""
+
+    def __str__(self) -> str:
+        return f"workgroup {self.workgroup}, " + ("a tensor_load" if self.wave < 0 else f"wave {self.wave}'s wgmma")
+
+
 class Finding(TileryError):
     """A fault in a kernel. The run stops at the first."""
 

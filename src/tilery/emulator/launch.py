@@ -10,7 +10,7 @@ import numpy as np
 
 from tilery.emulator.buffers import Buffer, lazy_zeros
 from tilery.emulator.clocks import Releases
-from tilery.emulator.findings import Thread
+from tilery.emulator.findings import Engine, Thread
 from tilery.emulator.marks import MOST_ORIGINS
 from tilery.emulator.statistics import Statistics
 from tilery.emulator.values import Lanes, from_constant, uniform
@@ -92,7 +92,10 @@ class Launch:
         return f"{area.name}{address - area.origin:+}"
 
     def thread(self, program: int, thread: int) -> Thread:
-        return Thread(program, *divmod(thread, self.function.target.wave))
+        (wave, lane), waves = divmod(thread, self.function.target.wave), self.function.waves
+        if wave >= waves:
+            return Engine(program, wave - waves if wave < 2 * waves else -1, 0)
+        return Thread(program, wave, lane)
 
     def site(self, line: Line | None) -> int:
         """A line's number in stamps. Past the limit, reports go without the other party's line."""

@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from tilery.emulator import accesses, marks, meetings
+from tilery.emulator import accesses, marks, meetings, nvidia
 from tilery.emulator.arithmetic import CASES
 from tilery.emulator.control import BODIES
 from tilery.emulator.matrix import Products
 from tilery.emulator.values import Lanes, from_constant, uniform, unsigned
 from tilery.emulator.waves import Step, Steps, Waves
 from tilery.errors import TileryError
-from tilery.formats import pointer
+from tilery.formats import i64, pointer
 from tilery.ir import Block, Function, Op, Value
 from tilery.ir.rules import PURE
 
@@ -46,6 +46,8 @@ EFFECTS: dict[str, Callable[[Op, Waves], None]] = {
     "call": accesses.call,
     "barrier": meetings.barrier,
     "exchange": meetings.exchange,
+    "programs": lambda op, waves: waves.assign(op.results[0], uniform(waves.cohort.launch.programs, i64)),
+    **nvidia.EFFECTS,
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilery.errors import TileryError
 from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer, u8, u16, u32
-from tilery.ir import matrix_rules
+from tilery.ir import matrix_rules, nvidia_rules
 from tilery.ir.nodes import Access, Type
 
 Types = Sequence[Type]
@@ -166,6 +166,7 @@ PURE: dict[str, Rule] = {
     "lookup": _lookup,  # table[index % len(table)]
     "offset": _fixed([POINTER, INDEX], POINTER),  # in bytes
     "program": _fixed([], INDEX),
+    "programs": _fixed([], INDEX),  # in a GPU's grid
     "lane": _fixed([], INDEX),  # counted through all the program's waves
     "wave": _fixed([], INDEX),
     "scratch": _fixed([], POINTER),  # to the (start, size) of the program's scratch memory that its detail gives
@@ -189,6 +190,7 @@ RULES: dict[str, Rule] = {
     "atomic": _atomic,  # sequentially consistent; gives the old value
     "call": _call,
     "pause": _fixed([], None),  # a hint that this is a spin loop
+    **nvidia_rules.RULES,
 }
 
 CPU_ONLY = ("prefetch", "call", "pause")

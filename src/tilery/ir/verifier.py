@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tilery.errors import TileryError
+from tilery.ir import nvidia_rules
 from tilery.ir.matrix_rules import TILE_OPERATIONS, verify_mma, verify_tiles
 from tilery.ir.nodes import Block, Function, Op, Type, Value
 from tilery.ir.rules import CONTROL, CPU_ONLY, FLAG, INDEX, result_type
@@ -67,6 +68,10 @@ def _verify_plain(function: Function, op: Op) -> None:
         raise TileryError(f"{op.name} exists only in kernels")
     if op.name in TILE_OPERATIONS:
         verify_tiles(target, op.name)
+    if op.name in nvidia_rules.RULES:
+        nvidia_rules.verify_nvidia(function, op)
+    if op.name == "programs" and target.architecture != "nvidia":
+        raise TileryError(f"program_count exists only on NVIDIA GPUs; on {target.name}, pass that as a parameter")
 
 
 def _verify_control(op: Op, body: Block) -> None:

@@ -6,6 +6,7 @@ and whatever is known at trace time is folded away.
 """
 
 from tilery.formats import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, pointer, u8, u16, u32, u64
+from tilery.lang import nvidia
 from tilery.lang.control import Variable, range, when, while_
 from tilery.lang.engines import issue, operand_layout, tile_load, tile_store, tile_zero
 from tilery.lang.lanes import barrier, exchange
@@ -15,7 +16,7 @@ from tilery.lang.memory import load, prefetch, store
 from tilery.lang.shaping import concatenate, lookup, reduce, reinterpret, take
 from tilery.lang.system import atomic, call, pause, peek, poke
 from tilery.lang.tile import Index, Size, Tile, ceil_div, fma, full, maximum, minimum, round_up, scalar, sqrt, where
-from tilery.lang.tracing import lane_id, program_id, scratch, target, trace, wave_id
+from tilery.lang.tracing import lane_id, program_count, program_id, scratch, target, trace, wave_id
 from tilery.lang.view import Blocking, View
 from tilery.layout import Layout
 
@@ -54,12 +55,14 @@ __all__ = [
     "minimum",
     "mma",
     "normal_cdf",
+    "nvidia",
     "operand_layout",
     "pause",
     "peek",
     "pointer",
     "poke",
     "prefetch",
+    "program_count",
     "program_id",
     "range",
     "reduce",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tilery.catalog import Target
+from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.ir import Builder, Function
 from tilery.lang.context import ACTIVE, builder
@@ -39,6 +40,11 @@ def program_id() -> Tile:
     return wrap(builder().value("program"))
 
 
+def program_count() -> Tile:
+    """How many programs the grid has. A kernel that asks is launched with at most one for each multiprocessor."""
+    return wrap(builder().value("programs"))
+
+
 def lane_id() -> Tile:
     """Which thread of its program this is, counted through all its waves."""
     return wrap(builder().value("lane"))
@@ -49,9 +55,11 @@ def wave_id() -> Tile:
     return wrap(builder().value("wave")) if builder().function.waves != 1 else scalar(0)
 
 
-def scratch(size: int) -> Tile:
-    """A pointer to `size` uninitialised bytes of this program's own, aligned to 128: shared memory on a GPU."""
+def scratch(size: int, alignment: int = 128) -> Tile:
+    """A pointer to `size` uninitialised bytes of this program's own: shared memory on a GPU."""
     function = builder().function
-    start = function.scratch_bytes
-    function.scratch_bytes += round_up(size, 128)
+    if alignment not in ((128,) if function.target.is_cpu else (128, 256, 512, 1024)):
+        raise TileryError(f"scratch is aligned to 128 bytes, or on a GPU to 256, 512 or 1024, not to {alignment!r}")
+    start = round_up(function.scratch_bytes, alignment)
+    function.scratch_bytes = start + round_up(size, 128)
     return wrap(builder().value("scratch", detail=(start, size)))

@@ -1,0 +1,35 @@
+"""The interpreter's case for each of NVIDIA's own operations."""
+
+from collections.abc import Callable
+
+from tilery.emulator import copies, mbarriers, wgmma
+from tilery.emulator.waves import Mask, Waves
+from tilery.ir import Op
+
+
+def _stop(_: Op, waves: Waves) -> None:
+    others = ~waves.active()
+    masks: list[Mask] = [others if mask is None else mask & others for mask in (*waves.outer, waves.mask)]
+    *waves.outer, waves.mask = masks
+
+
+EFFECTS: dict[str, Callable[[Op, Waves], None]] = {
+    "stop": _stop,
+    "load_matrices": copies.load_matrices,
+    "copy_async": copies.copy_async,
+    "copy_commit": copies.copy_commit,
+    "copy_wait": copies.copy_wait,
+    "tensor_load": copies.tensor_load,
+    "mbarrier_init": mbarriers.init,
+    "mbarrier_arrive": mbarriers.arrive,
+    "mbarrier_wait": mbarriers.wait,
+    "proxy_fence": mbarriers.proxy_fence,
+    **dict.fromkeys(("release_registers", "claim_registers"), mbarriers.trade_registers),
+    "scratch_address": wgmma.scratch_address,
+    "wgmma_hold": wgmma.hold,
+    "wgmma": wgmma.multiply,
+    "wgmma_read": wgmma.read,
+    "wgmma_fence": wgmma.fence,
+    "wgmma_commit": wgmma.commit,
+    "wgmma_wait": wgmma.wait,
+}
