@@ -201,12 +201,12 @@ def test_lanes_exchange_within_their_wave(target, format):
     np.testing.assert_array_equal(x, expected)
 
 
-def test_wgmma_is_refused():
+def test_a_descriptor_must_point_into_scratch():
     record = tilery.instruction("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16", "sm_90")
 
     def kernel():
         a, c = (tl.full(each.layout, 0, each.format) for each in (record.a, record.c))
         tl.issue(record, a, tl.scalar(0, tl.u64), c)
 
-    with pytest.raises(TileryError, match=r"use mma\.sync"):
+    with pytest.raises(TileryError, match="out of bounds"):
         emulator.run(tl.trace(kernel, named_target("sm_90"), {}, "hopper", waves=4), [])

@@ -11,6 +11,7 @@ from tilery.emulator.arithmetic import CASES
 from tilery.emulator.control import BODIES
 from tilery.emulator.steps import EFFECTS
 from tilery.formats import BY_DTYPE, UNSIGNED
+from tilery.ir import nvidia_rules
 from tilery.ir.matrix_rules import TILE_OPERATIONS
 from tilery.ir.rules import CONTROL, PREDICATES, RULES
 from tilery.runtime.arrays import numpy_dtype
@@ -165,8 +166,8 @@ def test_the_emulator_and_the_host_agree(body, format):
 def test_every_operation_has_a_case_and_is_compared():
     assert {*CASES, *EFFECTS, *BODIES, "mma"} == {*RULES, *CONTROL}
     compared = set().union(*(check(body, formats[at]) for body, formats in CHECKS.items() for at in {0, -1}))
-    # A host has one wave, and few have AMX. The tests of checks and of instructions run those.
-    assert {*RULES, *CONTROL} - compared == {"wave", *TILE_OPERATIONS}
+    # A host has one wave, and few have AMX. The tests of checks, of instructions and of NVIDIA's run those.
+    assert {*RULES, *CONTROL} - compared == {"wave", "programs", *TILE_OPERATIONS, *nvidia_rules.RULES}
 
 
 def test_a_call_cannot_pass_an_emulated_pointer():

@@ -56,7 +56,7 @@ def _read(op: Op, cohort: Cohort, place: Place, pieces: Lanes) -> tuple[Lanes, L
     """The engine is ordered after a wave's plain stores only as far as a proxy fence has passed them on."""
     (program, wave), known = (place[0], place[1] // cohort.wave), cohort.clocks.known
     engine, first = cohort.background.multiplier(wave), int(pieces.flat[0])
-    areas = cohort.launch.areas[cohort.launch.first_scratch :]
+    areas = cohort.launch.areas[cohort.launch.first_scratch :] or cohort.launch.areas[:1]
     area = next((each for each in areas if 0 <= first - (each.start - each.origin) < each.size), areas[0])
     arguments = op, area.origin + pieces.reshape(1, -1, 1), uniform(PIECE, i64), PIECE, PIECE
     clock, own, groups = known[SCRATCH, program, engine], *_groups(cohort, program, wave)
