@@ -224,7 +224,7 @@ def test_a_spin_that_counts_its_rounds_gives_way():
     def body(flag):
         rounds = tl.Variable(0)
         with tl.when(tl.program_id() == 0):
-            for _ in tl.while_(lambda: tl.atomic("load", flag) == 0):
+            for _ in tl.while_(lambda: (tl.atomic("load", flag) == 0) & (rounds.value < 1 << 40)):
                 rounds.value += 1
         with tl.when(tl.program_id() == 299):
             tl.atomic("add", flag, 1)
@@ -234,7 +234,9 @@ def test_a_spin_that_counts_its_rounds_gives_way():
 
 def test_loops_that_cannot_end_are_deadlocks():
     def idle(x):
+        rounds = tl.Variable(0)
         for _ in tl.while_(lambda: tl.peek(x) == 0):
+            rounds.value += 1
             tl.barrier()
 
     def no_step(x):
@@ -242,6 +244,26 @@ def test_loops_that_cannot_end_are_deadlocks():
             pass
 
     assert [caught(run, body, [words(1)]).kind for body in (idle, no_step)] == ["deadlock"] * 2
+
+
+def test_a_loop_that_depends_on_its_count_through_another_variable_is_no_deadlock():
+    def body(x):
+        count, done = tl.Variable(0), tl.Variable(False)
+        for _ in tl.while_(lambda: ~done.value):
+            done.value, count.value = count.value == 5, count.value + 1
+        tl.poke(x, count.value)
+
+    run(body, [out := words(1)])
+    assert out[0] == 6
+
+
+def test_an_exchange_needs_the_whole_wave():
+    def body():
+        with tl.when(tl.lane_id() < 100):
+            tl.exchange(tl.lane_id(), 0)
+
+    finding = caught(run, body)
+    assert (finding.kind, finding.thread) == ("divergence", (0, 1, 36))
 
 
 def test_waves_with_their_own_roles_meet_at_different_barriers():
@@ -380,7 +402,7 @@ def strided_reads(target, stride, elements=1):
         tl.load(view, layout)
         tl.load(replace(view, pointer=tl.scratch(16384) + 4 * stride * tl.lane_id()), layout)
 
-    return run(body, [Buffer(np.zeros(4096, np.uint32), "input", aligned=True)], target, 1, 3)
+    return run(body, [np.zeros(4096, np.uint32)], target, 1, 3)
 
 
 @pytest.mark.parametrize(

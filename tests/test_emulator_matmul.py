@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import assert_product, bfloat16, random, run_python
+from simulators import simulated
 
 import tilery
 from tilery import TileryError, emulator
@@ -52,6 +53,15 @@ def test_emulating_the_host_gives_the_hosts_own_bits(rows, dtype, prepared):
     assert tilery.matmul(a, b, emulate="host", **options).tobytes() == tilery.matmul(a, b, **options).tobytes()
 
 
+@pytest.mark.parametrize("target", CPUS[1:])
+def test_emulating_another_cpu_gives_the_bits_of_its_machine_code(target):
+    """Their bf16 instructions each round in a way of their own."""
+    a, b = random((33, 96), bfloat16), random((96, 37), bfloat16)
+    emulated = tilery.matmul(a, b, out_dtype="f32", emulate=target)
+    with simulated(target):
+        assert tilery.matmul(a, b, out_dtype="f32").tobytes() == emulated.tobytes()
+
+
 def test_each_chip_rounds_in_its_own_way():
     a, b = random((32, 64), np.float16), random((64, 32), np.float16)
     chips = "gfx908", "gfx90a", "gfx942", "gfx1100", "sm_80", "sm_90"
@@ -64,7 +74,7 @@ def test_packed_operands_are_laid_out_again_for_the_target(target):
     assert_product(tilery.matmul(a, tilery.pack(b), emulate=target), a, b)
 
 
-@pytest.mark.parametrize(("target", "format"), zip(CPUS, ("nvfp4", "mxfp4", "int8", "int4"), strict=True))
+@pytest.mark.parametrize(("target", "format"), [*zip(CPUS, ("nvfp4", "mxfp4", "int8", "int4"), strict=True)])
 def test_quantized_operands_are_too(target, format):
     a, b = random((3, 96), bfloat16), tilery.quantize(random((96, 37)), format)
     assert_product(tilery.matmul(a, b, emulate=target), a, b.dequantize())

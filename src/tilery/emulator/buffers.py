@@ -22,6 +22,7 @@ ROLES = ("input", "inout", "output", "workspace")
 
 # The state of a byte. Those between these two hold garbage, as 255 less its mark. Gaps between elements are 0.
 UNWRITTEN, DEFINED = 1, 255
+ALLOCATION_ALIGNMENT = 256
 _MAP_NORESERVE = 0x4000
 
 
@@ -38,11 +39,19 @@ def lazy_zeros(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(mapping, np.uint8)
 
 
+def _phase(array: NDArray[Any]) -> int:
+    """Bytes past an aligned address. What malloc gives beyond 16 is chance, and would make runs differ."""
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return (address_of(array) - address_of(owner) + address_of(owner) % 16) % ALLOCATION_ALIGNMENT
+
+
 class Buffer:
     """A NumPy array of any strides as a kernel's argument. It keeps its contents from one run to the next."""
 
     def __init__(self, array: NDArray[Any], role: Role = "inout", aligned: bool = False) -> None:
-        """Its emulated address is as aligned as the array's own, or if `aligned`, as a GPU's allocations are."""
+        """Its emulated address is as aligned as on a GPU, given its place in its allocation; if `aligned`, fully."""
         if not isinstance(array, np.ndarray) or array.dtype.hasobject:
             raise TileryError(f"a buffer is made from a NumPy array of numbers, not {type(array).__name__}")
         if role not in ROLES:
@@ -53,7 +62,7 @@ class Buffer:
         low, high = byte_bounds(self.array) if array.size else (address_of(self.array),) * 2
         self.size = high - low
         self.first = address_of(self.array) - low  # where element 0 is
-        self.low = -self.first if aligned else low
+        self.phase = 0 if aligned else _phase(array)
         self.data, self.state = lazy_zeros(self.size), lazy_zeros(self.size)
         starts_defined = role in ("input", "inout")
         self._elements(self.state)[...] = np.void(bytes([DEFINED if starts_defined else UNWRITTEN]) * array.itemsize)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilery.emulator import marks
-from tilery.emulator.values import Lanes, first_true
+from tilery.emulator.values import Lanes, first_true, unsigned
 from tilery.emulator.waves import Held, Mask, Wait, Waves
-from tilery.ir import Op, Value
-from tilery.ir.rules import CONTROL
+from tilery.ir import Block, Op, Value
+from tilery.ir.rules import CONTROL, PURE
 
 
 def _narrowed(mask: Mask, flags: Lanes) -> tuple[Mask, bool]:
@@ -109,6 +109,7 @@ class Repeat(Body):
     def __init__(self, op: Op) -> None:
         super().__init__(op)
         self.polls = any(each.name == "atomic" for each in self.block.walk())
+        self.deciding = _deciding(self.block)
 
     def enter(self, waves: Waves) -> None:
         if self._begin(waves, np.ones((1, 1, 1), bool)):
@@ -118,18 +119,32 @@ class Repeat(Body):
     def end(self, waves: Waves) -> None:
         launch, carried, (flag, *following) = waves.cohort.launch, self.block.params, self.block.yields
         flags, changes = waves.defined(self.op, flag, "a condition"), launch.changes
-        idle = changes == waves.changes_seen[self.op] and not self._differ(waves, carried, following)
+        idle = changes == waves.changes_seen[self.op] and not any(_differ(waves, *pair) for pair in self.deciding)
         waves.changes_seen[self.op] = changes
         _move(waves, carried, following, carried)
         if self._again(waves, flags, carried) and (idle or self.polls):
             wait = Wait(self.op, lambda: not idle or launch.changes != changes, "spins in a loop that nothing can end")
             waves.suspend(waves.by_wave(waves.active()).any(2), wait)  # type: ignore[arg-type]
 
-    @staticmethod
-    def _differ(waves: Waves, old: Sequence[Value], new: Sequence[Value]) -> bool:
-        pairs = ((waves.registers[first], waves.registers[second]) for first, second in zip(old, new, strict=True))
-        kinds = ((first, second, f"u{first.itemsize}") for first, second in pairs)
-        return any(((first.view(kind) != second.view(kind)) & waves.active()).any() for first, second, kind in kinds)
+
+def _deciding(block: Block) -> list[tuple[Value, Value]]:
+    """The carried values, each with its successor, that can affect what a `repeat` does. A count of rounds cannot."""
+    following = dict(zip(block.params, block.yields[1:], strict=True))
+    pending, reached = [block.yields[0]], set()
+    for op in block.walk():
+        if op.name not in PURE:
+            pending += [*op.operands, *(op.body.yields if op.body else ())]
+    own = set(block.walk())
+    while pending:
+        if (value := pending.pop()) not in reached:
+            reached.add(value)
+            pending += value.source.operands if value.source and value.source in own else [following.get(value, value)]
+    return [pair for pair in following.items() if pair[0] in reached]
+
+
+def _differ(waves: Waves, first: Value, second: Value) -> bool:
+    old, new = (waves.registers[each].view(unsigned(waves.registers[each].itemsize)) for each in (first, second))
+    return bool(((old != new) & waves.active()).any())
 
 
 BODIES: dict[str, type[Body]] = {"when": Body, "for": For, "repeat": Repeat}

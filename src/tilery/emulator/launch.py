@@ -21,7 +21,6 @@ from tilery.ir import Function, Op, Value, constant
 from tilery.ir.nodes import Line
 
 _NUMBERS = {False: (int, np.integer), True: (int, float, np.integer, np.floating)}
-_KEPT_ALIGNMENT = 256  # an array's emulated address is as aligned as its real one, up to this
 
 
 class Area(NamedTuple):
@@ -81,7 +80,7 @@ class Launch:
             given = Buffer(given, "inout" if given.flags.writeable else "input")
         if not isinstance(given, Buffer):
             raise TileryError(f"{name} must be a NumPy array, a Buffer or None, not {type(given).__name__}")
-        return self._add(name, given.size, given.low % _KEPT_ALIGNMENT, given.first, buffer=given)
+        return self._add(name, given.size, given.phase - given.first, given.first, buffer=given)
 
     def area_of(self, address: int) -> Area:
         number = address >> REGION_SHIFT

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,8 @@ def run(
     """
     if not (isinstance(function, Function) and function.is_kernel):
         raise TileryError("the emulator runs a kernel from lang.trace, or a compiled matmul's .function")
-    program = _program(function)
+    verify(function)
+    program = Program(function)
     most = MOST_THREADS // function.threads
     if any(op.name == "atomic" for op in function.body.walk()):
         most = MOST_ATOMIC_WAVES // function.waves
@@ -46,12 +46,6 @@ def run(
     for buffer in launch.buffers.values():
         buffer.write_back()
     return record(launch.statistics)
-
-
-@lru_cache(maxsize=16)
-def _program(function: Function) -> Program:
-    verify(function)
-    return Program(function)
 
 
 def _cohorts(launch: Launch, program: Program) -> Iterator[Cohort]:
