@@ -8,9 +8,10 @@ from elftools.elf.elffile import ELFFile
 from helpers import assert_product, random
 
 import tilery
-from tilery import codegen
+from tilery import codegen, emulator
 from tilery.api import shapes
-from tilery.formats import f32
+from tilery.catalog import named_target
+from tilery.formats import f16, f32
 from tilery.kernels import portable
 from tilery.kernels.selection import choose_engine
 from tilery.runtime.arrays import contiguous
@@ -86,13 +87,18 @@ def test_the_portable_kernel_is_right_on_this_cpu():
     assert_product(out, a, b)
 
 
-@pytest.mark.parametrize(("target", "mnemonic"), [("MI300X", "v_mfma"), ("a100", "mma.sync")])
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "i8"])
-def test_the_same_source_reaches_gpu_matrix_instructions(target, mnemonic, dtype):
-    kernel = tilery.compile_matmul(target, 100, 64, 70, a=dtype, out="f32", bias=True, activation="silu")
-    assert kernel.report.instruction.startswith(mnemonic)
-    assert kernel.report.instruction in kernel.ir
-    assert kernel.report.main_loop[kernel.report.instruction] == 4
+@pytest.mark.parametrize(("name", "mnemonic"), [("MI300X", "v_mfma"), ("gfx1100", "v_wmma"), ("a100", "mma.sync")])
+def test_the_same_source_is_right_on_gpus(name, mnemonic):
+    a, b, out = random((13, 21), np.float16), random((21, 37), np.float16), np.empty((13, 37), np.float16)
+    problem, target = (
+        shapes.to_problem(*(contiguous(f16, each.shape) for each in (a, b, out)), None),
+        named_target(name),
+    )
+    engine = choose_engine(target, f16, f16)
+    function = portable.trace(problem, engine, target)
+    emulator.run(function, [a, b, out], portable.programs(problem, engine))
+    assert_product(out, a, b)
+    assert mnemonic in codegen.to_assembly(codegen.to_llvm(function), target)
 
 
 @pytest.mark.parametrize(("target", "machine"), [("gfx942", "EM_AMDGPU"), ("sm_80", "EM_CUDA")])

@@ -90,6 +90,9 @@ def memory(x, y, _):
     tl.store(whole[: me % 7 - 1], y, masked=True)
     tl.barrier()
     results = [tl.load(whole, x.layout), tl.load(whole[: me % 5], x.layout, masked=True)]
+    tl.keep_order()
+    offsets = (each.to(tl.u32) * x.format.bytes for each in (me % 2, me % 3))
+    results.append(tl.load_near(tl.View(shared, tl.u8, (1,), (1,)), *offsets))
     for format in (tl.i32, tl.i64):
         tl.poke(shared, (me % 3).to(format))
         actions = [("compare_swap", 1, 9), ("add", int(format.max)), ("load",), ("swap", -4), ("load",)]

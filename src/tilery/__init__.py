@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tilery.api.quantized import Quantized as Quantized
     from tilery.emulator import Finding as Finding
     from tilery.kernels.cpu.schedule import Schedule as Schedule
+    from tilery.kernels.gpu.schedule import GpuSchedule as GpuSchedule
     from tilery.runtime.threads import get_num_threads as get_num_threads
     from tilery.runtime.threads import set_num_threads as set_num_threads
 
@@ -40,6 +41,7 @@ _EXPORTS = {
     "api.quantized": ("Quantized",),
     "emulator": ("Finding",),
     "kernels.cpu.schedule": ("Schedule",),
+    "kernels.gpu.schedule": ("GpuSchedule",),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

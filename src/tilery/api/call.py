@@ -33,7 +33,7 @@ class Call:
     forms: tuple[Form | None, Form | None]
     activation: Activation | None
     precision: str
-    wanted: schedule.Schedule | None
+    wanted: options.AnySchedule | None
     target: Target
     most_threads: int
 
@@ -46,7 +46,7 @@ class Call:
             self.run = self._launcher(problem)
 
     def _launcher(self, problem: Problem) -> Door:
-        plan = schedule.plan(problem, self.target, self.most_threads, self.wanted)
+        plan = schedule.plan(problem, self.target, self.most_threads, options.for_cpu(self.wanted, self.target))
         self._table = np.array(plan.batch_table, np.int64)
         kernel = compiled("matmul", matmul.trace, plan.recipe)
         numbers = address_of(self._table), *plan.geometry
@@ -91,7 +91,7 @@ def prepare(
     activation: str | Activation | None,
     out_dtype: Any,
     precision: str,
-    wanted: schedule.Schedule | None,
+    wanted: options.AnySchedule | None,
     stand_in: Target | None,
     chosen_threads: int | None,
     kind: type[Call] = Call,

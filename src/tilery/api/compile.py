@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from tilery import codegen
 from tilery.api import options, shapes
+from tilery.api.gpu_operands import GpuForm
 from tilery.api.packed import PackedForm
 from tilery.api.quantized import CodedForm
 from tilery.api.report import Report, measure
@@ -17,10 +18,14 @@ from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import Format, i32
 from tilery.ir import Function, format_function
-from tilery.kernels import gpu
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import matmul
 from tilery.kernels.cpu.schedule import Schedule, plan
+from tilery.kernels.gpu import matmul as gpu_matmul
+from tilery.kernels.gpu import plan as gpu_plan
+from tilery.kernels.gpu.engines import GpuEngine
+from tilery.kernels.gpu.notes import notes
+from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.problem import Problem
 from tilery.kernels.selection import Engine
 from tilery.lang import Tile
@@ -43,7 +48,7 @@ class CompiledMatmul:
     """One kernel at each stage of compilation. Each stage is made when it is first read."""
 
     function: Function = field(repr=False)
-    engine: Engine
+    engine: Engine | GpuEngine
     schedule: dict[str, int | str]
     notes: list[str] = field(repr=False)
 
@@ -87,7 +92,7 @@ def compile_matmul(
     activation: str | Callable[[Tile], Tile] | None = None,
     precision: str = "exact",
     instruction: str | None = None,
-    schedule: Schedule | Mapping[str, int] | None = None,
+    schedule: options.AnySchedule | Mapping[str, int | str] | None = None,
 ) -> CompiledMatmul:
     """Compile the product of a row-major M x K matrix and a K x N one, stored "kn", "nk" or "packed".
 
@@ -102,11 +107,10 @@ def compile_matmul(
     options.check_epilogue(problem.bias.format if problem.bias else None, problem.activation, problem.out.format)
     if instruction is not None:
         instruction = str(instruction).lower()
+    wanted = options.schedule_from(schedule)
     if chip.is_cpu:
-        return _for_cpu(problem, chip, instruction, options.schedule_from(schedule))
-    chosen = gpu.plan(problem, chip, schedule, instruction)
-    notes = [*_why(problem, chosen.engine, instruction), *chosen.notes]
-    return CompiledMatmul(chosen.launches[0].function, chosen.engine, chosen.schedule, notes)
+        return _for_cpu(problem, chip, instruction, options.for_cpu(wanted, chip))
+    return _for_gpu(problem, chip, instruction, options.for_gpu(wanted, chip) or GpuSchedule())
 
 
 def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_layout: str, bias: bool) -> Problem:
@@ -133,9 +137,8 @@ def _operand(
 ) -> tuple[Array, Form | None]:
     form: Form
     if isinstance(format, ScaledFormat):
-        if not target.is_cpu:
-            raise TileryError(f"there is no kernel for {format} on {target.name} yet; CPU targets have one")
-        form = CodedForm.on(target, format, shape, layout == "left")
+        is_left = layout == "left"
+        form = CodedForm.on(target, format, shape, is_left) if target.is_cpu else GpuForm.of(format, shape, is_left)
     elif layout == "packed":
         form = PackedForm.on(target, format, shape)
     elif layout == "nk":
@@ -157,6 +160,16 @@ def _for_cpu(problem: Problem, target: Target, instruction: str | None, schedule
             0, "The transpose is computed, which suits these operands better, so A and B below have changed places."
         )
     return CompiledMatmul(matmul.trace_fixed(recipe, geometry, chosen.transposed), recipe.engine, tiling, notes)
+
+
+def _for_gpu(problem: Problem, target: Target, instruction: str | None, schedule: GpuSchedule) -> CompiledMatmul:
+    if instruction and (schedule.instruction or instruction).lower() != instruction:
+        raise TileryError(f"instruction is {instruction}, but the schedule's is {schedule.instruction}; give one")
+    schedule = replace(schedule, instruction=instruction or schedule.instruction)
+    chosen = gpu_plan.plan(problem, target, schedule)
+    tiling: dict[str, int | str] = {**chosen.tiling.counts, "programs": chosen.launches[0].programs}
+    why = list(notes(chosen, named=bool(schedule.instruction)))
+    return CompiledMatmul(gpu_matmul.trace(chosen), chosen.tiling.engine, tiling, why)
 
 
 def _why(problem: Problem, engine: Engine, named: str | None) -> list[str]:

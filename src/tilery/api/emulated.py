@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from tilery import emulator
+from tilery.api import options
 from tilery.api.call import Call, prepare
+from tilery.api.gpu_operands import for_gpu
 from tilery.api.packed import Packed
 from tilery.api.quantized import Quantized
 from tilery.api.shapes import Form
@@ -19,15 +21,15 @@ from tilery.emulator import Buffer
 from tilery.emulator.buffers import Role
 from tilery.errors import TileryError
 from tilery.formats import u8
-from tilery.kernels import gpu
 from tilery.kernels.cpu import matmul, schedule
+from tilery.kernels.gpu import matmul as gpu_matmul
+from tilery.kernels.gpu import plan as gpu_plan
 from tilery.kernels.problem import Problem
 from tilery.runtime import arrays
 from tilery.runtime.arrays import Array
 from tilery.runtime.entry import Door
 from tilery.runtime.host import resolve_target
 from tilery.runtime.memory import address_of
-from tilery.scaled_formats import SCALED
 
 MOST_PRODUCTS, MOST_ELEMENTS = 1 << 36, 1 << 27
 CORES = 256  # of an emulated CPU. Its tasks run as one cohort, so more of them take less time.
@@ -55,10 +57,8 @@ def require_within_limits(batch: tuple[int, ...], m: int, n: int, k: int) -> Non
 
 
 def _laid_out(operand: Any, target: Target) -> Any:
-    if isinstance(operand, Packed):
-        return operand.on(target) if target.is_cpu else operand.unpack()
-    if isinstance(operand, Quantized):
-        return operand.on(target) if target.is_cpu or operand.format in SCALED else operand.unpack()
+    if isinstance(operand, Packed | Quantized):
+        return operand.on(target) if target.is_cpu else for_gpu(operand)
     if isinstance(operand, np.ndarray) and not (target.is_cpu or operand.flags.aligned):
         return operand.copy()  # as an upload would: a GPU's elements are always aligned
     return operand
@@ -83,19 +83,19 @@ class EmulatedCall(Call):
         return run
 
     def _on_cpu(self, problem: Problem, buffers: dict[str, Buffer], products: int) -> None:
-        plan = schedule.plan(problem, self.target, self.most_threads, self.wanted)
+        plan = schedule.plan(problem, self.target, self.most_threads, options.for_cpu(self.wanted, self.target))
         pointers = [buffers.get(_OPERANDS[at]) for at in plan.operand_order]
         arguments = [*pointers, Buffer(np.array(plan.batch_table, np.int64), "input"), *plan.geometry]
         emulator.run(_cpu_kernel(plan.recipe), arguments, plan.programs, multiply_adds=products)
 
     def _on_gpu(self, problem: Problem, buffers: dict[str, Buffer], products: int) -> None:
-        for name, buffer in buffers.items():
-            address = address_of(buffer.array) | 128
-            problem = problem._replace(**{name: getattr(problem, name)._replace(alignment=address & -address)})
-        plan = _gpu_plan(problem, self.target, self.wanted)
+        problem = problem.at({name: address_of(buffer.array) for name, buffer in buffers.items()})
+        plan = gpu_plan.plan(problem, self.target, options.for_gpu(self.wanted, self.target))
+        function = _gpu_kernel(plan)
         buffers["workspace"] = Buffer(np.zeros(plan.workspace_bytes, np.uint8), "workspace", aligned=True)
-        for function, programs in plan.launches:
-            arguments = {name: buffers.get(name) for name in function.param_names}
+        for programs, numbers in plan.launches:
+            given = {**buffers, **numbers, "out": buffers["out"] if numbers.get("finishing", 1) else None}
+            arguments = {name: given[name] for name in function.param_names}
             emulator.run(function, arguments, programs, multiply_adds=products)
 
     def overlaps(self, out: int, a: int, b: int, bias: int) -> bool:
@@ -105,7 +105,7 @@ class EmulatedCall(Call):
 
 
 _cpu_kernel = lru_cache(maxsize=16)(matmul.trace)
-_gpu_plan = lru_cache(maxsize=16)(gpu.plan)
+_gpu_kernel = lru_cache(maxsize=16)(gpu_matmul.trace)
 
 
 def _buffer(given: Any, array: Array, form: Form | None, role: Role) -> Buffer:

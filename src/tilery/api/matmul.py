@@ -11,7 +11,6 @@ from tilery.api import options
 from tilery.api.call import Call, prepare
 from tilery.errors import TileryError
 from tilery.formats import element
-from tilery.kernels.cpu.schedule import Schedule
 from tilery.lang import Tile
 from tilery.runtime import threads
 from tilery.runtime.arrays import (
@@ -37,7 +36,7 @@ def matmul(
     out: Any = None,
     out_dtype: Any = None,
     precision: str = "exact",
-    schedule: Schedule | Mapping[str, int] | None = None,
+    schedule: options.AnySchedule | Mapping[str, int | str] | None = None,
     emulate: str | None = None,
 ) -> Any:
     """activation(a @ b + bias), with the shapes and broadcasting of `numpy.matmul`.

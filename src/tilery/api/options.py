@@ -7,15 +7,17 @@ from dataclasses import fields
 from typing import Any
 
 from tilery import lang as tl
-from tilery.catalog import TARGETS
+from tilery.catalog import TARGETS, Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import ELEMENTS, Format, bf16, element, f16, f32, f64, i8, i32, promote, u8
 from tilery.ir import format_function
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu.schedule import Schedule
 from tilery.kernels.epilogue import ACTIVATIONS, Activation
+from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.scaled_formats import SCALED, ScaledFormat, find_scaled
 
+AnySchedule = Schedule | GpuSchedule
 FLOATS = (f64, f32, bf16, f16)
 NARROW = tuple(format for format in ELEMENTS.values() if is_coded(format))
 OPERANDS = (*FLOATS, i8, u8, *NARROW)
@@ -113,13 +115,35 @@ def precision_from(given: Any) -> str:
     return given
 
 
-def schedule_from(given: Any) -> Schedule | None:
-    if given is None or isinstance(given, Schedule):
+def schedule_from(given: Any) -> AnySchedule | None:
+    """A mapping is a CPU's schedule or a GPU's, by its fields."""
+    if given is None or isinstance(given, AnySchedule):
         return given
-    names = [field.name for field in fields(Schedule)]
+    cpu, gpu = ([field.name for field in fields(kind)] for kind in (Schedule, GpuSchedule))
     if not isinstance(given, Mapping):
-        raise TileryError(f"schedule must be a tilery.Schedule, or a dict with any of {', '.join(names)}")
+        raise TileryError(
+            f"schedule must be a tilery.Schedule, or a dict with any of {', '.join(cpu)}; "
+            f"on a GPU, a tilery.GpuSchedule, or a dict with any of {', '.join(gpu)}"
+        )
+    kind, names = (GpuSchedule, gpu) if any(name in gpu for name in given) else (Schedule, cpu)
     for name in given:
         if name not in names:
-            raise unknown("schedule field", name, names)
-    return Schedule(**given)
+            raise unknown("schedule field", name, names if name in cpu else cpu + gpu)
+    return kind(**given) if given else None
+
+
+def for_cpu(schedule: AnySchedule | None, target: Target) -> Schedule | None:
+    if isinstance(schedule, GpuSchedule):
+        raise _wrong_schedule(Schedule, target)
+    return schedule
+
+
+def for_gpu(schedule: AnySchedule | None, target: Target) -> GpuSchedule | None:
+    if isinstance(schedule, Schedule):
+        raise _wrong_schedule(GpuSchedule, target)
+    return schedule
+
+
+def _wrong_schedule(wanted: type[AnySchedule], target: Target) -> TileryError:
+    names = ", ".join(field.name for field in fields(wanted))
+    return TileryError(f"this schedule is for another kind of chip; one for {target.name} has any of {names}")

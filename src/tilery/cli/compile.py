@@ -20,6 +20,16 @@ class Emit(StrEnum):
     report = "report"
 
 
+def _fields(text: str) -> dict[str, int | str]:
+    fields: dict[str, int | str] = {}
+    for part in text.split(","):
+        name, _, value = map(str.strip, part.partition("="))
+        if not (name and value) or name in fields:
+            raise TileryError(f"a schedule gives each field once, as in tiles_m=4,stages=2; {part[:40]!r} does not")
+        fields[name] = int(value) if value.isdecimal() and len(value) < 20 else value
+    return fields
+
+
 def compile(
     target: Annotated[str, Option(help="A chip from `tilery targets`.")] = "host",
     m: common.M = None,
@@ -33,6 +43,9 @@ def compile(
     activation: common.Activation = None,
     precision: common.Precision = "exact",
     instruction: Annotated[str | None, Option(help="Use this instruction.", show_default=False)] = None,
+    schedule: Annotated[
+        str | None, Option(metavar="NAME=N,...", help="Such as tiles_m=4,stages=2.", show_default=False)
+    ] = None,
     emit: Annotated[Emit, Option(help="Which stage to show.")] = Emit.report,
     output: Annotated[Path | None, Option("-o", "--output", help="Write here.", show_default=False)] = None,
 ) -> None:
@@ -50,6 +63,7 @@ def compile(
         activation=activation,
         precision=precision,
         instruction=instruction,
+        schedule=None if schedule is None else _fields(schedule),
     )
     data = kernel.binary if emit is Emit.object else f"{getattr(kernel, emit)}".rstrip().encode() + b"\n"
     if output is None:

@@ -1,5 +1,6 @@
 """LLVM for the operations that compute on registers."""
 
+from tilery.codegen import amd
 from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, scalar_type, vector_type
 from tilery.ir import Op
 
@@ -82,6 +83,8 @@ def bitcast(out: Writer, op: Op) -> Operand:
 
 
 def shuffle(out: Writer, op: Op) -> Operand:
+    if out.target.architecture == "amd" and amd.in_whole_words(op):
+        return amd.byte_shuffle(out, op)
     type, indices = op.results[0].type, op.detail
     widths = [each.type.width for each in op.operands]
     # Narrow elements that move in aligned groups are moved as one wider element, which LLVM lowers far better.

@@ -6,7 +6,7 @@ It runs programs first..stop-1, and takes each of its parameters from one 8-byte
 
 from collections.abc import Callable, Sequence
 
-from tilery.codegen import arithmetic, conversion, lanes, lookup, matrix, memory, nvidia, platforms
+from tilery.codegen import amd, arithmetic, conversion, lanes, lookup, matrix, memory, nvidia, platforms
 from tilery.codegen.ordering import just_in_time, pinned
 from tilery.codegen.writer import Operand, Writer, llvm_type, require_one_space
 from tilery.formats import i32, i64, pointer
@@ -62,11 +62,14 @@ def _emit_cpu_kernel(out: Writer, function: Function) -> list[Operand]:
     return [out[value] for value in names]
 
 
-def _emit_block(out: Writer, block: Block) -> None:
+def _emit_block(out: Writer, block: Block, is_loop: bool = False) -> None:
+    loose = amd.might_sink(block, is_loop) if out.target.architecture == "amd" else set()
     for op in just_in_time(block.ops) if out.target.is_cpu else block.ops:
         if result := EMITTERS[op.name](out, op):
             in_vectors = op.name == "mma" and out.target.is_cpu and op.detail.unit != "tiles"
             out.operands[op.results[0]] = pinned(out, result) if in_vectors else result
+            if op in loose:
+                amd.hold(out, result)
 
 
 def _loop(out: Writer, op: Op, enter: Operand | None, firsts: Sequence[Value]) -> None:
@@ -84,7 +87,7 @@ def _loop(out: Writer, op: Op, enter: Operand | None, firsts: Sequence[Value]) -
     out.do(f"br {enter}, label %{top}, label %{after}" if enter else f"br label %{top}")
     out.start(top)
     phis_at = len(out.lines)
-    _emit_block(out, op.body)
+    _emit_block(out, op.body, is_loop=True)
     if counted:
         index = out.binary("add nsw", out[op.body.params[0]], out[op.operands[2]])
         again = out.compare("icmp slt", index, out[op.operands[1]], 1)
@@ -169,6 +172,7 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "tile_store": matrix.tile_store,
     "offset": memory.offset,
     "load": memory.load,
+    "load_near": memory.load_near,
     "store": memory.store,
     "prefetch": memory.prefetch,
     "atomic": memory.atomic,
@@ -176,6 +180,7 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "scratch": _scratch,
     "barrier": lanes.barrier,
     "exchange": lanes.exchange,
+    "keep_order": lanes.keep_order,
     "pause": _pause,
     "for": _for,
     "repeat": _repeat,

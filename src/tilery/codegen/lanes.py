@@ -37,6 +37,11 @@ def barrier(out: Writer, op: Op) -> None:
         out.do(f"{fence} acquire{only}")
 
 
+def keep_order(out: Writer, _: Op) -> None:
+    if out.target.architecture == "amd":
+        out.call("void", "llvm.amdgcn.sched.barrier", _word(0))
+
+
 def exchange(out: Writer, op: Op) -> Operand:
     target, word = out.target, out[op.operands[0]]
     if target.is_cpu:

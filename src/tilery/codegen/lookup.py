@@ -1,6 +1,7 @@
 """LLVM for looking up a small constant table, by one shuffle instruction where the CPU has one that fits."""
 
 from tilery.catalog import Target
+from tilery.codegen import amd
 from tilery.codegen.writer import Operand, Writer, literal, scalar_type
 from tilery.ir import Op, Type
 
@@ -17,6 +18,8 @@ def lookup(out: Writer, op: Op) -> Operand:
 
     if table == tuple(range(size)):
         return masked()
+    if out.target.architecture == "amd" and type.format.bits == 8 and size <= 16 and amd.in_whole_words(op):
+        return amd.byte_lookup(out, op)
     if _permutes(out.target, type) and size <= 2 * type.width:
         suffix = f"{'qi' if type.format.bits == 8 else 'hi'}.{bits}"
         if size <= type.width:

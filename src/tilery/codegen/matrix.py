@@ -24,8 +24,6 @@ def mma(out: Writer, op: Op) -> Operand:
         parts = _inline_ptx(out, instruction, dict(arguments), returned, count)
     else:
         parts = out.call(returned, call.name + call.overload, *(each for _, pieces in arguments for each in pieces))
-    if call.sinks:
-        out.do(f'call void asm sideeffect "", "v"({parts})')  # a use that no branch guards
     result = out.cast("bitcast", _joined(out, parts, call.result, count), llvm_type(total))
     takes_sum = any(name == "c" for name, _ in call.arguments)
     return result if takes_sum else out.binary("add", out[values["c"]], result)
@@ -37,7 +35,7 @@ def _argument(out: Writer, instruction: Instruction, values: dict[str, Value], n
         operand = _with_signs(out, instruction, name, out[value]) if instruction.settings else out[value]
         if name.startswith("scale") and out.target.architecture == "amd" and not _is_loaded(value):
             # LLVM takes scales that it knows to be 0 as a request for no scaling, though 0 means 2^-127.
-            operand = out.let("i32", f'call i32 asm "", "=v,0"({operand})')
+            operand = out.let("i32", f'call i32 asm "", "=v,0"({operand}) nounwind willreturn memory(none)')
         return _cut(out, operand, value.type, piece)
     if name == "index.set":
         shifted = out.binary("lshr", out[values["index"]], Operand("i32", str(instruction.shift("index"))))

@@ -1,5 +1,6 @@
 """LLVM for the operations that touch memory or call out."""
 
+from tilery.codegen import amd
 from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, scalar_type
 from tilery.formats import i8, i16, i32, i64
 from tilery.ir import Op, Type
@@ -58,6 +59,15 @@ def load(out: Writer, op: Op) -> Operand:
     bits = type.format.bits * type.width
     loaded = f"i{bits}" if out.target.is_cpu and type.width > 1 and bits in (16, 32) else plain
     return out.cast("bitcast", out.let(loaded, f"load {loaded}, {address}, align {1 if count else alignment}"), plain)
+
+
+def load_near(out: Writer, op: Op) -> Operand:
+    (pointer, *offsets), type = (out[each] for each in op.operands), out.type_of(op.results[0].type)
+    if pointer.type == "ptr addrspace(1)":
+        return amd.buffer_load(out, op)
+    for each in offsets:
+        pointer = out.let(pointer.type, f"getelementptr i8, {pointer}, {out.cast('zext', each, 'i64')}")
+    return out.let(type, f"load {type}, {pointer}, align {op.detail.alignment(out.target)}")
 
 
 def store(out: Writer, op: Op) -> None:

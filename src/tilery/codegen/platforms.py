@@ -66,7 +66,8 @@ def attributes(function: Function, ptx_version: int) -> str:
         bits = target.vector_bytes * 8
         return f'nounwind "tune-cpu"="{target.processor}" "prefer-vector-width"="{bits}"'
     if target.architecture == "amd":
-        return f'nounwind convergent "amdgpu-flat-work-group-size"="{threads},{threads}"'
+        plain = ' "amdgpu-agpr-alloc"="0"' if target.tuple_alignment == 2 else ""
+        return f'nounwind convergent "amdgpu-flat-work-group-size"="{threads},{threads}"{plain}'
     # An old driver refuses newer PTX, so a kernel asks for no more than its target and its instructions need.
     version = max(ptx_version, _FIRST_PTX[target.processor])
     # Without a fixed count at entry, ptxas ignores setmaxnreg.

@@ -12,6 +12,7 @@ from tilery.emulator.waves import Waves
 from tilery.errors import TileryError
 from tilery.formats import i64, pointer
 from tilery.ir import Op, Value
+from tilery.ir.rules import NEAR
 
 _ROWS = np.arange(TILE_ROWS).reshape(1, -1, 1)
 
@@ -20,7 +21,9 @@ def _masked(waves: Waves, counts: Lanes) -> Lanes:
     return counts if waves.mask is None else counts * waves.mask
 
 
-def _reach(waves: Waves, op: Op, address: Value, count: Value | None = None) -> tuple[Lanes, Lanes, int]:
+def _reach(
+    waves: Waves, op: Op, address: Value, count: Value | None = None, *, offsets: Lanes | None = None
+) -> tuple[Lanes, Lanes, int]:
     """Each lane's address, how many bytes it touches, and the alignment that it needs."""
     cohort, (format, width) = waves.cohort, op.detail.type
     if count is None:
@@ -28,6 +31,7 @@ def _reach(waves: Waves, op: Op, address: Value, count: Value | None = None) -> 
     else:
         counts = np.minimum(np.maximum(waves.defined(op, count, "a count of elements"), 0), width) * format.bytes
     addresses = waves.defined(op, address, "an address", None if count is None else counts > 0)
+    addresses = addresses if offsets is None else addresses + offsets
     counts, alignment = _masked(waves, counts), op.detail.alignment(cohort.launch.function.target)
     if cohort.wave > 1:
         count_traffic(cohort, op, addresses, counts, alignment)
@@ -35,7 +39,20 @@ def _reach(waves: Waves, op: Op, address: Value, count: Value | None = None) -> 
 
 
 def load(op: Op, waves: Waves) -> None:
-    (addresses, counts, alignment), (format, width) = _reach(waves, op, *op.operands), op.detail.type
+    _load(op, waves, *_reach(waves, op, *op.operands))
+
+
+def load_near(op: Op, waves: Waves) -> None:
+    shared, own = (waves.defined(op, each, "an offset").astype(np.int64) for each in op.operands[1:])
+    offsets = shared + own
+    if (far := offsets >= NEAR).any() and len(places := np.argwhere(far & waves.active())):
+        what = "gives load_near offsets whose sum is 2^31 or more"
+        raise waves.cohort.finding("out of bounds", op, tuple(places[0][:2].tolist()), what)
+    _load(op, waves, *_reach(waves, op, op.operands[0], offsets=offsets))
+
+
+def _load(op: Op, waves: Waves, addresses: Lanes, counts: Lanes, alignment: int) -> None:
+    format, width = op.detail.type
     data, marked = waves.cohort.load(op, addresses, counts, width * format.bytes, alignment)
     waves.assign(
         op.results[0], data.view(dtype_of(format)), None if marked is None else marked.view(unsigned(format.bytes))

@@ -35,9 +35,10 @@ def _nothing(*_: object) -> None:
 # Every operation that is not plain arithmetic, a matrix instruction or control.
 EFFECTS: dict[str, Callable[[Op, Waves], None]] = {
     **dict.fromkeys(("program", "lane", "wave"), _position),
-    **dict.fromkeys(("prefetch", "pause"), _nothing),
+    **dict.fromkeys(("prefetch", "pause", "keep_order"), _nothing),
     "scratch": lambda op, waves: waves.assign(op.results[0], uniform(waves.cohort.launch.scratch[op.detail], pointer)),
     "load": accesses.load,
+    "load_near": accesses.load_near,
     "store": accesses.store,
     "tile_zero": accesses.tile_zero,
     "tile_load": accesses.tile_load,

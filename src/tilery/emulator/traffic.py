@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from tilery.catalog import Target
+from tilery.catalog.banks import BANK_BYTES, WIDEST, phases
 from tilery.emulator.cohort import Cohort
 from tilery.emulator.statistics import Traffic
 from tilery.emulator.values import Lanes
 from tilery.emulator.watcher import REGION_SHIFT
 from tilery.ir import Op
 
-BANK_BYTES, WIDEST = 4, 16
-# Within 32 lanes, the groups of four that CDNA serves together in a 16-byte read, by its number of banks.
-_QUADS = {32: ((0, 5), (1, 4), (2, 7), (3, 6)), 64: ((0, 3, 5, 6), (1, 2, 4, 7))}
-
 
 def segment_bytes(target: Target) -> int:
     """NVIDIA's sector, or a line of AMD's first cache."""
     return 32 if target.architecture == "nvidia" else 64 if target.features[0] in ("cdna1", "cdna2") else 128
-
-
-@cache
-def phases(target: Target, size: int, reads: bool) -> tuple[Lanes, int]:
-    """The lanes that share each pass through the banks, and how many pieces of `size` bytes the banks hold."""
-    banks = 64 if reads and "cdna4" in target.features else 32
-    slots = banks * BANK_BYTES // size
-    lanes = np.arange(target.wave)
-    if reads and size == WIDEST and target.features[0].startswith("cdna"):
-        lanes = lanes.reshape(2, 8, 4)[:, _QUADS[banks]]
-    return lanes.reshape(-1, min(slots, target.wave)), slots
 
 
 def count_traffic(cohort: Cohort, op: Op, addresses: Lanes, counts: Lanes, alignment: int) -> None:
@@ -45,7 +31,7 @@ def count_traffic(cohort: Cohort, op: Op, addresses: Lanes, counts: Lanes, align
         traffic.scratch_bytes += alike * size
         piece = min(alignment, WIDEST)
         traffic.bank_conflicts += alike * _conflicts(
-            target, piece, op.name == "load", addresses.tobytes(), local.tobytes()
+            target, piece, op.name != "store", addresses.tobytes(), local.tobytes()
         )
     counts = counts - local
     if size := int(counts.sum()):
@@ -76,7 +62,7 @@ def _conflicts(target: Target, piece: int, reads: bool, address_bytes: bytes, co
         np.frombuffer(each, np.int64).reshape(-1, target.wave)[:, lanes] for each in (address_bytes, count_bytes)
     )
     offsets = np.arange(0, counts.max(), piece).reshape(-1, 1, 1, 1)
-    words, fresh = _distinct(np.where(offsets < counts, (addresses + offsets) // size, -1).reshape(-1, lanes.shape[1]))
+    words, fresh = _distinct(np.where(offsets < counts, (addresses + offsets) // size, -1).reshape(-1, len(lanes[0])))
     banks = np.arange(len(words))[:, None] * slots + words % slots
     passes = np.bincount(banks[fresh], minlength=len(words) * slots).reshape(-1, slots).max(1)
     return int(np.maximum(passes - 1, 0).sum())

@@ -16,6 +16,7 @@ Types = Sequence[Type]
 Rule = Callable[[Types, Any], Type | None]
 
 POINTER, INDEX, FLAG = Type(pointer), Type(i64), Type(boolean)
+NEAR = 1 << 31
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
 ATOMICS = {"load": 0, "swap": 1, "add": 1, "compare_swap": 2}  # how many values each takes
 
@@ -124,6 +125,15 @@ def _load(types: Types, access: Access) -> Type:
     return loaded
 
 
+def _load_near(types: Types, access: Access) -> Type:
+    need(list(types) == [POINTER, Type(u32), Type(u32)], "a pointer and two u32 offsets")
+    format, width = _load([POINTER], access)
+    size = format.bytes * width
+    need(_is_number(format) and size in (1, 2, 4, 8, 16), "numbers that take 1, 2, 4, 8 or 16 bytes")
+    need(access.promised >= min(size, 4), "an alignment of 4, or of its size")
+    return access.type
+
+
 def _store(types: Types, access: Access) -> None:
     need(list(types[:1]) == [access.type], f"a value of type {access.type}")
     _load(types[1:], access)
@@ -183,8 +193,11 @@ RULES: dict[str, Rule] = {
     "barrier": _barrier,
     # The first operand as another lane of this wave has it, counted modulo the wave. The whole wave takes part.
     "exchange": _fixed([Type(u32), INDEX], Type(u32)),
+    "keep_order": _fixed([], None),  # a hint that no instruction should be scheduled across this point
     # With a count, only that many leading elements are touched; the rest load as zero.
     "load": _load,
+    # At a pointer and an offset that the wave shares, plus the lane's own. The offsets' sum is below NEAR.
+    "load_near": _load_near,
     "store": _store,
     "prefetch": _fixed([POINTER], None),  # into the cache level given; any address is safe
     "atomic": _atomic,  # sequentially consistent; gives the old value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import gcd
 from typing import Literal, NamedTuple
 
 from tilery import lang as tl
@@ -102,6 +103,11 @@ class Problem(NamedTuple):
     activation: Activation | None = None
     precision: str = "exact"
     batch: tuple[int, ...] = ()
+
+    def at(self, addresses: dict[str, int]) -> Problem:
+        """With the alignments of its operands' addresses, by name, as far as they matter to a GPU's kernel."""
+        moved = {name: getattr(self, name)._replace(alignment=gcd(at, 16)) for name, at in addresses.items()}
+        return self._replace(**moved)
 
     @property
     def T(self) -> Problem:

@@ -6,13 +6,14 @@ and whatever is known at trace time is folded away.
 """
 
 from tilery.formats import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, pointer, u8, u16, u32, u64
+from tilery.ir.rules import NEAR
 from tilery.lang import nvidia
 from tilery.lang.control import Variable, range, when, while_
 from tilery.lang.engines import issue, operand_layout, tile_load, tile_store, tile_zero
-from tilery.lang.lanes import barrier, exchange
+from tilery.lang.lanes import barrier, exchange, keep_order
 from tilery.lang.maths import exp, normal_cdf, sigmoid
 from tilery.lang.matrix import accumulator, mma, sum
-from tilery.lang.memory import load, prefetch, store
+from tilery.lang.memory import load, load_near, prefetch, store
 from tilery.lang.shaping import concatenate, lookup, reduce, reinterpret, take
 from tilery.lang.system import atomic, call, pause, peek, poke
 from tilery.lang.tile import Index, Size, Tile, ceil_div, fma, full, maximum, minimum, round_up, scalar, sqrt, where
@@ -21,6 +22,7 @@ from tilery.lang.view import Blocking, View
 from tilery.layout import Layout
 
 __all__ = [
+    "NEAR",
     "Blocking",
     "Index",
     "Layout",
@@ -48,8 +50,10 @@ __all__ = [
     "i32",
     "i64",
     "issue",
+    "keep_order",
     "lane_id",
     "load",
+    "load_near",
     "lookup",
     "maximum",
     "minimum",

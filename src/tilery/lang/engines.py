@@ -1,5 +1,8 @@
 """Single matrix instructions on operands as the hardware holds them, and AMX's tile registers."""
 
+from dataclasses import replace
+from functools import lru_cache
+
 from tilery.catalog import Instruction
 from tilery.errors import TileryError
 from tilery.formats import Format
@@ -11,6 +14,7 @@ from tilery.lang.view import View
 from tilery.layout import Layout
 
 
+@lru_cache(maxsize=256)
 def operand_layout(instruction: Instruction, operand: str) -> Layout:
     """The layout in which `issue` takes an operand. Packed ones are a lanes x registers matrix of u32."""
     fragment = instruction.operands[instruction.operand(operand)]
@@ -28,8 +32,30 @@ def issue(instruction: Instruction, a: Tile, b: Tile, c: Tile, **others: Tile) -
     if set(tiles) != set(instruction.inputs) or not all(isinstance(tile, Tile) for tile in tiles.values()):
         raise TileryError(f"{instruction.name} takes a tile for each of {', '.join(instruction.inputs)}, and no more")
     verify_mma(builder().function, [tiles[name].values[0].type for name in instruction.inputs], instruction)
-    values = [tiles[name].relayout(operand_layout(instruction, name)).values[0] for name in instruction.inputs]
-    return Tile(operand_layout(instruction, "D"), [builder().value("mma", *values, detail=instruction)])
+    values = {name: tiles[name].relayout(operand_layout(instruction, name)).values[0] for name in instruction.inputs}
+    if instruction.scale_a and "op_sel" not in instruction.settings and "op_sel_hi" not in instruction.settings:
+        instruction = _selecting_bytes(instruction, values)
+    return Tile(operand_layout(instruction, "D"), [builder().value("mma", *values.values(), detail=instruction)])
+
+
+def _selecting_bytes(instruction: Instruction, values: dict[str, Value]) -> Instruction:
+    """A scale that was shifted down by whole bytes is read where it was instead, if op_sel can pick it there."""
+    if instruction.modifiers[0].name != "op_sel":
+        return instruction
+    picked = []
+    for name in ("scale_a", "scale_b"):
+        source = values[name].source
+        shift = source.operands[1].literal if source and source.name == "shr" else None
+        picked.append(shift // 8 if shift in (8, 16, 24) else 0)
+        if source and picked[-1]:
+            values[name] = source.operands[0]
+    return _with_bytes(instruction, *picked)
+
+
+@lru_cache(maxsize=256)
+def _with_bytes(instruction: Instruction, a: int, b: int) -> Instruction:
+    chosen = {"op_sel": a % 2 + b % 2 * 2, "op_sel_hi": a // 2 + b // 2 * 2}
+    return replace(instruction, settings={**instruction.settings, **chosen}) if a or b else instruction
 
 
 def tile_zero(format: Format) -> Tile:

@@ -17,6 +17,11 @@ def barrier(scope: str = "workgroup", memory: str = "all") -> None:
     builder().effect("barrier", detail=(scope, memory))
 
 
+def keep_order() -> None:
+    """Ask the compiler to move no instruction across this point. Only AMD's heeds it."""
+    builder().effect("keep_order")
+
+
 def exchange(tile: Tile, lane: Index) -> Tile:
     """The registers of `tile` as `lane` of this wave holds them, counting modulo the wave's size."""
     if tile.format is pointer or tile.format.bits % 8:

@@ -30,6 +30,19 @@ def load(view: View, layout: Layout, masked: bool = False) -> Tile:
     return Tile(layout, gather([[places[address] for address in register] for register in access.registers]))
 
 
+def load_near(view: View, shared: Tile, own: Tile) -> Tile:
+    """A short contiguous vector, moved by two u32 offsets in bytes: one that the wave shares, and this lane's own.
+
+    Their sum must be below `NEAR`. AMD's loads take both as they are, so the address costs no arithmetic.
+    """
+    (length, *more), strides = view.shape, view.strides
+    if more or not isinstance(length, int) or not isinstance(strides[0], int) or strides[0] != view.format.bytes:
+        raise TileryError("load_near takes a contiguous view with one axis, of a fixed length")
+    access = Access(Type(view.format, length), gcd(view.alignment, length * view.format.bytes))
+    value = builder().value("load_near", view.pointer.value, shared.value, own.value, detail=access)
+    return Tile(Layout.vectors((length,), length), [value])
+
+
 def store(view: View, tile: Tile, masked: bool = False) -> None:
     """Write `tile` at the start of `view`. If `masked`, elements past the view's shape are left out."""
     if tile.format is not view.format:

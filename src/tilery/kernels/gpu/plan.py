@@ -1,0 +1,89 @@
+"""Everything that one GPU matmul kernel is compiled from, and how to launch it."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from tilery.catalog import Target
+from tilery.errors import TileryError
+from tilery.kernels.gpu.defaults import choose_tiling
+from tilery.kernels.gpu.engines import choose_engine
+from tilery.kernels.gpu.memory import Planes, Source
+from tilery.kernels.gpu.schedule import GpuSchedule
+from tilery.kernels.gpu.tiling import Tiling
+from tilery.kernels.problem import Matrix, Problem
+from tilery.lang import NEAR, ceil_div
+from tilery.scaled_formats import unscaled
+
+
+class Launch(NamedTuple):
+    programs: int
+    numbers: dict[str, int]  # the kernel's parameters that are not pointers
+
+
+class Plan(NamedTuple):
+    problem: Problem
+    tiling: Tiling
+    sources: tuple[Source, Source]
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        """In the order in which the kernel takes their pointers."""
+        return {name: each for name in ("a", "b", "out", "bias") if (each := getattr(self.problem, name))}
+
+    @property
+    def planes(self) -> tuple[Planes | None, ...]:
+        problem = self.problem
+        pairs = (problem.a.coding, problem.m), (problem.b.coding, problem.n)
+        return tuple(coding and Planes(coding.format, problem.k, outer) for coding, outer in pairs)
+
+    @property
+    def width(self) -> int:
+        """How many neighbouring results a lane finishes at once."""
+        return gcd(self.problem.n, 4)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """For the sums of each part of K, as (batch, part, M, N)."""
+        problem, parts = self.problem, self.tiling.split_k
+        size = self.tiling.engine.instruction.c.format.bytes
+        return prod(problem.batch) * parts * problem.m * problem.n * size if parts > 1 else 0
+
+    @property
+    def finishers(self) -> int:
+        """The workgroups that add up the parts of one product."""
+        return ceil_div(self.problem.m * self.problem.n, self.width * self.tiling.threads)
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        """Each must end before the next starts."""
+        programs = self.tiling.programs(self.problem)
+        if self.tiling.split_k == 1:
+            return (Launch(programs, {}),)
+        return Launch(programs, {"finishing": 0}), Launch(prod(self.problem.batch) * self.finishers, {"finishing": 1})
+
+
+def plan(problem: Problem, target: Target, schedule: GpuSchedule | None = None) -> Plan:
+    schedule = schedule or GpuSchedule()
+    a, b = (each.coding.format if each.coding else unscaled(each.format) for each in (problem.a, problem.b))
+    if a.offsets:
+        raise TileryError(f"on a GPU only the right operand can be {a}; dequantize the left one")
+    engine = choose_engine(target, a, b, problem.precision, schedule.instruction and schedule.instruction.lower())
+    sources = Source.of(problem.a, problem.m, problem.k), Source.of(problem.b.T, problem.n, problem.k)
+    chosen = Plan(problem, choose_tiling(problem, target, engine, sources, schedule.counts), sources)
+    _check_size(chosen)
+    return chosen
+
+
+def _check_size(chosen: Plan) -> None:
+    problem, target = chosen.problem, chosen.tiling.target
+    if max(problem.m, problem.n, problem.k) >= NEAR:
+        raise TileryError(f"on a GPU, M, N and K must be below {NEAR}; multiply the operands in parts")
+    # AMD counts a grid in threads, and NVIDIA in workgroups.
+    most = ((1 << 32) - 1) // chosen.tiling.threads if target.architecture == "amd" else NEAR - 1
+    if (programs := max(launch.programs for launch in chosen.launches)) > most:
+        raise TileryError(
+            f"this product needs {programs} workgroups, and one launch on {target.name} has at most {most}; "
+            "multiply the operands in parts"
+        )
