@@ -10,7 +10,7 @@ import tilery
 from tilery import TileryError, catalog, codegen
 from tilery import lang as tl
 from tilery.catalog import TARGETS, named_target
-from tilery.catalog.operands import TILES
+from tilery.catalog.operands import tile_format
 from tilery.codegen.tools import _ptxas
 from tilery.lang.context import builder
 
@@ -190,7 +190,7 @@ def test_amx_tiles_live_across_loops_and_branches_without_spilling():
         lambda tile, data: tl.tile_store(view(data, tl.i32, (16, 16)), tile),
         lambda tile, data: tl.tile_store(view(data, tl.f32, (8, 16)), tile),
         lambda tile, data: tl.tile_store(view(data, tl.f32, (16, 16)).T, tile),
-        lambda _, data: tl.tile_store(view(data, tl.f32, (16, 16)), tl.scalar(0, TILES[tl.f32])),
+        lambda _, data: tl.tile_store(view(data, tl.f32, (16, 16)), tl.scalar(0, tile_format(tl.f32, (16, 16)))),
         lambda *_: tl.tile_zero(tl.f64),
     ],
 )
@@ -331,8 +331,3 @@ def test_a_matmul_of_any_types_compiles_or_is_refused(target):
         assert matmul.engine.instruction.name in matmul.asm
         compiled.add(a)
     assert compiled >= {"f16", "i8"}
-
-
-@pytest.mark.parametrize("each", ["bf16", "f16", "i8"])
-def test_the_cpu_matmul_leaves_amx_alone(each):
-    assert tilery.compile_matmul("graniterapids", 64, 64, 64, a=each).engine.instruction.unit == "wave"

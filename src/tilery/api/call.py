@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tilery.api import options, shapes
+from tilery.api import amx, options, shapes
 from tilery.api.quantized import CodedForm
 from tilery.api.shapes import Form
 from tilery.catalog import Target
 from tilery.errors import TileryError
-from tilery.kernels.cpu import matmul, schedule
+from tilery.kernels.cpu import matmul
 from tilery.kernels.epilogue import Activation
 from tilery.kernels.problem import Problem
 from tilery.runtime import arrays, threads
@@ -46,7 +46,7 @@ class Call:
             self.run = self._launcher(problem)
 
     def _launcher(self, problem: Problem) -> Door:
-        plan = schedule.plan(problem, self.target, self.most_threads, options.for_cpu(self.wanted, self.target))
+        plan = amx.plan_to_run(problem, self.target, self.most_threads, options.for_cpu(self.wanted, self.target))
         self._table = np.array(plan.batch_table, np.int64)
         kernel = compiled("matmul", matmul.trace, plan.recipe)
         numbers = address_of(self._table), *plan.geometry

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tilery import codegen
-from tilery.api import options, shapes
+from tilery.api import amx, options, shapes
 from tilery.api.gpu_operands import GpuForm
 from tilery.api.packed import PackedForm
 from tilery.api.quantized import CodedForm
@@ -20,7 +20,7 @@ from tilery.formats import Format, i32
 from tilery.ir import Function, format_function
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import matmul
-from tilery.kernels.cpu.schedule import Schedule, plan
+from tilery.kernels.cpu.schedule import Schedule
 from tilery.kernels.gpu import matmul as gpu_matmul
 from tilery.kernels.gpu import plan as gpu_plan
 from tilery.kernels.gpu.engines import GpuEngine
@@ -149,12 +149,12 @@ def _operand(
 
 
 def _for_cpu(problem: Problem, target: Target, instruction: str | None, schedule: Schedule | None) -> CompiledMatmul:
-    chosen = plan(problem, target, 1, schedule, instruction)
+    chosen, on_amx = amx.plan_to_show(problem, target, schedule, instruction)
     recipe, geometry = chosen.recipe, chosen.geometry
     tiling: dict[str, int | str] = {"path": recipe.path, "rows": recipe.heights[-1], "columns": recipe.width}
     tiling |= {"block_m": -(-chosen.problem.m // geometry.row_tasks), "block_n": geometry.block_n}
     tiling |= {"block_k": geometry.block_k, "programs": chosen.programs}
-    notes = [*_why(chosen.problem, recipe.engine, instruction), _PATHS[recipe.path]]
+    notes = [*_why(chosen.problem, recipe.engine, instruction), _PATHS[recipe.path], *on_amx]
     if chosen.transposed:
         notes.insert(
             0, "The transpose is computed, which suits these operands better, so A and B below have changed places."

@@ -125,5 +125,16 @@ def values(parts: Parts, format: ScaledFormat) -> NDArray[np.float32]:
     return result
 
 
+def has_tiny_values(parts: Parts, format: ScaledFormat) -> bool:
+    """Whether a value is so near f32's subnormals that its last bits may be among them."""
+    finest = format.scales[0] if format.scales else None
+    if not finest or finest.span == WHOLE or finest.format.exponent < 8:
+        return False
+    if not (abs(_numbers(parts.levels[0], finest.format)) < 2.0**-80).any():
+        return False
+    found = abs(values(parts, format))  # blocks of zeros have the smallest scale too
+    return bool(((found > 0) & (found < 2.0**-100)).any())
+
+
 def _numbers(array: NDArray[Any], format: Format) -> NDArray[np.float32]:
     return np.array(format.values(), np.float32)[array] if is_coded(format) else array.astype(np.float32)

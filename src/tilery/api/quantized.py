@@ -93,13 +93,15 @@ class Quantized(arrays.Prepared):
         ordinary = ordinary_codes(format.element)
         unusual = [code for code, usual in enumerate(ordinary) if not usual]
 
-        def store(index: int, columns: slice) -> bool:
+        def store(index: int, columns: slice) -> tuple[bool, bool]:
             parts = read(index, columns)
             plane_codec.write(self._memory[index], form.coding, form.k, form.n, columns, parts)
             suspect = unusual and ((parts.codes & 0x7F).max() >= unusual[0] & 0x7F)
-            return bool(suspect and not np.array(ordinary)[parts.codes].all())
+            special = bool(suspect and not np.array(ordinary)[parts.codes].all())
+            return special, plane_codec.has_tiny_values(parts, format)
 
-        self._form = form._replace(coding=form.coding._replace(special=any(_each_chunk(form, store))))
+        special, tiny = map(any, zip((False, False), *_each_chunk(form, store), strict=True))
+        self._form = form._replace(coding=form.coding._replace(special=special, tiny=tiny))
         super().__init__(self._form, self._memory)
 
     @property

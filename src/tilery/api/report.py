@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tilery.catalog import Instruction, Target
 from tilery.catalog.models import model
 
-_VECTOR_REGISTER = {"x86": r"%[xyz]mm(\d+)", "arm": r"\b[vq](\d+)\b"}
+_VECTOR_REGISTER = {"x86": r"%[txyz]mm(\d+)", "arm": r"\b[vq](\d+)\b"}
 _SPILL = re.compile(r"\b(Spill|Reload)\b")
 
 

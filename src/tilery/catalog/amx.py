@@ -1,35 +1,48 @@
-"""Intel's AMX, at its full tile size of 16 rows of 64 bytes. A layout's lane is a row of the tile."""
+"""Intel's AMX. A layout's lane is a row of the tile. The records have the full size, 16 rows of 64 bytes."""
 
-from tilery.catalog.operands import Fragment
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from tilery.catalog.operands import TILE_ROW_BYTES, TILE_ROWS, Fragment
 from tilery.catalog.records import Encoding, Instruction, Intrinsic, Support
 from tilery.formats import Format, bf16, f16, f32, i8, i32, u8
 from tilery.layout import Layout
 
-ROWS, ROW_BYTES = 16, 64
 _NONE, _66, _F3, _F2 = range(4)
 
 
-def _rows(each: Format) -> Fragment:
-    columns = ROW_BYTES // each.bytes
-    return Fragment(each, Layout.of((ROWS, columns), lane=[(ROWS, 0, 1)], element=[(columns, 1, 1)]), "tile")
+def _rows(each: Format, rows: int, columns: int) -> Fragment:
+    return Fragment(each, Layout.of((rows, columns), lane=[(rows, 0, 1)], element=[(columns, 1, 1)]), "tile")
+
+
+def _sized(name: str, a: Format, b: Format, m: int, n: int, k: int) -> dict[str, Any]:
+    """The fields of a record that depend on its tiles' shapes."""
+    # Each 32 bits of B's tile hold neighbours along K, of one column.
+    run = 4 // b.bytes
+    columns = Layout.of((k, n), lane=[(k // run, 0, run)], element=[(run, 0, 1), (n, 1, 1)])
+    shape = [(str(size), "i16") for size in (m, 4 * n, k * a.bytes)]
+    call = Intrinsic(f"llvm.x86.{name}.internal", (*shape, *((each, "x86_amx") for each in "cab")), "x86_amx")
+    sums = _rows(f32 if a.is_float else i32, m, n)
+    return {"a": _rows(a, m, k), "b": Fragment(b, columns, "tile"), "c": sums, "intrinsic": call, "cycles": m}
+
+
+@cache
+def resized(record: Instruction, m: int, n: int, k: int) -> Instruction:
+    """The same instruction on smaller tiles. The tiles' configuration gives it its shape, and not its encoding."""
+    if (m, n, k) == (record.m, record.n, record.k):
+        return record
+    return replace(record, **_sized(record.name, record.a.format, record.b.format, m, n, k))
 
 
 def _product(name: str, a: Format, b: Format, feature: str, opcode: int, prefix: int, flushes: str = "") -> Instruction:
-    # Each 32 bits of B's tile hold neighbours along K, of one column.
-    run = 4 // b.bytes
-    columns = Layout.of((ROWS * run, 16), lane=[(ROWS, 0, run)], element=[(run, 0, 1), (16, 1, 1)])
-    shape = [(str(size), "i16") for size in (ROWS, ROW_BYTES, ROW_BYTES)]
     return Instruction(
         name,
-        _rows(a),
-        Fragment(b, columns, "tile"),
-        _rows(f32 if a.is_float else i32),
-        ("amx-tile", feature),
-        Intrinsic(f"llvm.x86.{name}.internal", (*shape, *((each, "x86_amx") for each in "cab")), "x86_amx"),
-        flushes,
+        **_sized(name, a, b, TILE_ROWS, TILE_ROW_BYTES // 4, TILE_ROW_BYTES // a.bytes),
+        needs=("amx-tile", feature),
+        arithmetic=flushes,
         unit="tiles",
         encoding=Encoding("VEX", opcode, prefix),
-        cycles=ROWS,
         evidence="Intel's pseudo-code" + (", for the f16 instruction of the same shape" if a is bf16 else ""),
     )
 

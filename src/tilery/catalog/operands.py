@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
@@ -12,8 +13,27 @@ from tilery.layout import Layout
 b1 = Format("b1", "unsigned", 1)
 ue4m3 = Format("ue4m3", "float", 8, "", 4, 3, 7, "nan")
 
-# The type of an AMX tile register that holds each format. Only engine operations take these.
-TILES = {each: Format(f"tile<{each}>", "opaque", 1) for each in (bf16, f16, f32, i8, u8, i32)}
+TILE_REGISTERS, TILE_ROWS, TILE_ROW_BYTES = 8, 16, 64
+TILE_ELEMENTS = (bf16, f16, f32, i8, u8, i32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TileFormat(Format):
+    """The type of an AMX tile register. Only engine operations take these."""
+
+    element: Format = u8
+    shape: tuple[int, int] = (TILE_ROWS, TILE_ROW_BYTES)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Rows, and the bytes in each."""
+        return self.shape[0], self.shape[1] * self.element.bytes
+
+
+@cache
+def tile_format(element: Format, shape: tuple[int, int]) -> TileFormat:
+    return TileFormat(f"tile<{shape[0]}x{shape[1]} {element}>", "opaque", 1, element=element, shape=shape)
+
 
 # How a kernel hands an operand over:
 #   vector      one element of the operand's format for each element of the layout
@@ -56,7 +76,7 @@ class Fragment(NamedTuple):
             return self.format, self.width
         if self.passing == "words":
             return u32, self.registers
-        return TILES[self.format] if self.passing == "tile" else u64, 1
+        return tile_format(self.format, (self.layout.size("lane"), self.width)) if self.passing == "tile" else u64, 1
 
 
 def fragment(format: Format, layout: Layout, span: int = 1, slot: int = 0) -> Fragment:

@@ -3,13 +3,13 @@
 import re
 
 from tilery.catalog import Instruction
+from tilery.catalog.operands import TileFormat
 from tilery.catalog.records import OPERANDS
 from tilery.codegen.writer import Operand, Writer, literal, llvm_type, vector_type
 from tilery.formats import u32
 from tilery.ir import Op, Type, Value
 
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
-_TILE_SHAPE = Operand("i16", "16"), Operand("i16", "64")  # rows, and bytes in each
 
 
 def mma(out: Writer, op: Op) -> Operand:
@@ -128,14 +128,20 @@ def _joined(out: Writer, parts: Operand, piece: str, count: int) -> Operand:
     return joined
 
 
-def tile_zero(out: Writer, _: Op) -> Operand:
-    return out.call("x86_amx", "llvm.x86.tilezero.internal", *_TILE_SHAPE)
+def _extent(tile: Value) -> list[Operand]:
+    assert isinstance(tile.type.format, TileFormat)
+    return [Operand("i16", str(each)) for each in tile.type.format.extent]
+
+
+def tile_zero(out: Writer, op: Op) -> Operand:
+    return out.call("x86_amx", "llvm.x86.tilezero.internal", *_extent(op.results[0]))
 
 
 def tile_load(out: Writer, op: Op) -> Operand:
-    return out.call("x86_amx", "llvm.x86.tileloadd64.internal", *_TILE_SHAPE, *(out[each] for each in op.operands))
+    name = f"llvm.x86.tileloadd{'t1' * op.detail.streaming}64.internal"
+    return out.call("x86_amx", name, *_extent(op.results[0]), *(out[each] for each in op.operands))
 
 
 def tile_store(out: Writer, op: Op) -> None:
     tile, *rows = (out[each] for each in op.operands)
-    out.call("void", "llvm.x86.tilestored64.internal", *_TILE_SHAPE, *rows, tile)
+    out.call("void", "llvm.x86.tilestored64.internal", *_extent(op.operands[0]), *rows, tile)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from tilery.catalog.operands import TileFormat
 from tilery.emulator.cohort import Place
 from tilery.emulator.traffic import count_traffic
-from tilery.emulator.values import TILE_ROW_BYTES, TILE_ROWS, Lanes, dtype_of, element_at, uniform, unsigned
+from tilery.emulator.values import Lanes, dtype_of, element_at, uniform, unsigned
 from tilery.emulator.watcher import REGION_SHIFT
 from tilery.emulator.waves import Waves
 from tilery.errors import TileryError
 from tilery.formats import i64, pointer
 from tilery.ir import Op, Value
 from tilery.ir.rules import NEAR
-
-_ROWS = np.arange(TILE_ROWS).reshape(1, -1, 1)
 
 
 def _masked(waves: Waves, counts: Lanes) -> Lanes:
@@ -65,25 +64,32 @@ def store(op: Op, waves: Waves) -> None:
     waves.cohort.launch.changes += bool(counts.any())
 
 
-def _tile_rows(waves: Waves, op: Op) -> tuple[Lanes, Lanes]:
+def _extent(tile: Value) -> tuple[int, int]:
+    assert isinstance(tile.type.format, TileFormat)
+    return tile.type.format.extent
+
+
+def _tile_rows(waves: Waves, op: Op, rows: int, size: int) -> tuple[Lanes, Lanes]:
     first, stride = (waves.defined(op, each, "an address") for each in op.operands[-2:])
-    return first + _ROWS * stride, _masked(waves, uniform(TILE_ROW_BYTES, i64))
+    return first + np.arange(rows).reshape(1, -1, 1) * stride, _masked(waves, uniform(size, i64))
 
 
 def tile_zero(op: Op, waves: Waves) -> None:
-    waves.assign(op.results[0], np.zeros((1, 1, TILE_ROWS * TILE_ROW_BYTES), np.uint8))
+    rows, size = _extent(op.results[0])
+    waves.assign(op.results[0], np.zeros((1, 1, rows * size), np.uint8))
 
 
 def tile_load(op: Op, waves: Waves) -> None:
-    data, marked = waves.cohort.load(op, *_tile_rows(waves, op), TILE_ROW_BYTES, 1)
+    rows, size = _extent(op.results[0])
+    data, marked = waves.cohort.load(op, *_tile_rows(waves, op, rows, size), size, 1)
     shape = len(data), 1, -1
     waves.assign(op.results[0], data.reshape(shape), None if marked is None else marked.reshape(shape))
 
 
 def tile_store(op: Op, waves: Waves) -> None:
-    (data, marked), shape = waves.held(op.operands[0]), (-1, TILE_ROWS, TILE_ROW_BYTES)
+    (data, marked), shape = waves.held(op.operands[0]), (-1, *_extent(op.operands[0]))
     marked = None if marked is None else marked.reshape(shape)
-    waves.cohort.store(op, *_tile_rows(waves, op), data.reshape(shape), marked, 1)
+    waves.cohort.store(op, *_tile_rows(waves, op, *shape[1:]), data.reshape(shape), marked, 1)
     waves.cohort.launch.changes += 1
 
 

@@ -13,7 +13,6 @@ from tilery.ir import Value
 from tilery.ir.folding import elements_of
 
 Lanes = NDArray[Any]
-TILE_ROWS, TILE_ROW_BYTES = 16, 64
 
 
 @cache

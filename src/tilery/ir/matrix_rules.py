@@ -1,14 +1,16 @@
 """What makes a matrix operation legal: its operands' types, and its target."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from tilery.catalog import Instruction, Target, instructions
-from tilery.catalog.operands import TILES
+from tilery.catalog.operands import TILE_ELEMENTS, TILE_REGISTERS, TILE_ROW_BYTES, TILE_ROWS, TileFormat
 from tilery.catalog.records import OPERANDS
 from tilery.errors import TileryError
-from tilery.formats import Format, f32, i64, pointer, tf32
-from tilery.ir.nodes import Function, Type
+from tilery.formats import f32, i64, pointer, tf32
+from tilery.ir.nodes import Block, Function, Op, Type
 
 Types = Sequence[Type]
 TILE_OPERATIONS = ("tile_zero", "tile_load", "tile_store")
@@ -39,21 +41,60 @@ def mma(types: Types, instruction: Instruction) -> Type:
     return result
 
 
-def tile_zero(types: Types, format: Format) -> Type:
-    if types or format not in TILES:
-        raise TileryError(f"needs a format that tiles hold: {', '.join(each.name for each in TILES)}")
-    return Type(TILES[format])
+class TileLoad(NamedTuple):
+    format: TileFormat
+    streaming: bool = False  # it will not be read again soon, so it should displace little in the L1 cache
+
+    def __str__(self) -> str:
+        return f"{self.format}{', streaming' * self.streaming}"
 
 
-def tile_load(types: Types, format: Format) -> Type:
+def tile_zero(types: Types, format: TileFormat) -> Type:
+    if types or not isinstance(format, TileFormat) or format.element not in TILE_ELEMENTS:
+        raise TileryError(f"needs a format that tiles hold: {', '.join(each.name for each in TILE_ELEMENTS)}")
+    rows, size = format.extent
+    if not (1 <= rows <= TILE_ROWS and 4 <= size <= TILE_ROW_BYTES) or size % 4:
+        raise TileryError(
+            f"needs 1 to {TILE_ROWS} rows of 4, 8 and so on to {TILE_ROW_BYTES} bytes, not {rows} of {size} ({format})"
+        )
+    return Type(format)
+
+
+def tile_load(types: Types, load: TileLoad) -> Type:
     if list(types) != _ROWS:
         raise TileryError("needs a pointer and an i64 stride")
-    return tile_zero([], format)
+    return tile_zero([], load.format)
 
 
 def tile_store(types: Types, _: None) -> None:
-    if list(types[1:]) != _ROWS or types[0].format not in TILES.values():
+    if list(types[1:]) != _ROWS or not isinstance(types[0].format, TileFormat):
         raise TileryError("needs a tile register, a pointer and an i64 stride")
+
+
+def _walk(block: Block) -> Iterator[tuple[Block, Op]]:
+    for op in block.ops:
+        yield block, op
+        if op.body:
+            yield from _walk(op.body)
+
+
+def verify_tile_registers(function: Function) -> None:
+    """A register keeps one shape throughout a kernel. With several shapes LLVM cannot always spill, and then aborts."""
+    ops = list(_walk(function.body))
+    made = [op.results[0].type.format for _, op in ops if op.name in ("tile_zero", "tile_load")]
+    if len({each.extent for each in made if isinstance(each, TileFormat)}) < 2:
+        return
+    uses = Counter(each for _, op in ops for each in (*op.operands, *(op.body.yields if op.body else ())))
+    homes = {each: block for block, op in ops for each in op.results}
+    homes |= {each: op.body for _, op in ops if op.body for each in op.body.params}
+    # A product overwrites its C, so a C that is needed again takes a register for its copy.
+    sums = [(block, op.operands[2]) for block, op in ops if op.name == "mma" and op.detail.unit == "tiles"]
+    needed = len(made) + sum(uses[each] > 1 or homes[each] is not block for block, each in sums)
+    if needed > TILE_REGISTERS:
+        raise TileryError(
+            f"{function.name} has tiles of several shapes, and so may have only {TILE_REGISTERS} tiles in all, "
+            f"not {needed}; pad them to one shape, or reuse a tile in a loop"
+        )
 
 
 def verify_tiles(target: Target, user: str) -> None:

@@ -185,7 +185,7 @@ PURE: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **PURE,
     "mma": matrix_rules.mma,  # never shared: on a GPU the whole wave must reach it together
-    # An AMX tile register is 16 rows of 64 bytes. Loops and branches carry it, and only these and mma take it.
+    # An AMX tile register is up to 16 rows of 64 bytes. Loops and branches carry it. Only these and mma take it.
     "tile_zero": matrix_rules.tile_zero,
     "tile_load": matrix_rules.tile_load,
     "tile_store": matrix_rules.tile_store,

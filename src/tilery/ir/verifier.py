@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tilery.errors import TileryError
 from tilery.ir import nvidia_rules
-from tilery.ir.matrix_rules import TILE_OPERATIONS, verify_mma, verify_tiles
+from tilery.ir.matrix_rules import TILE_OPERATIONS, verify_mma, verify_tile_registers, verify_tiles
 from tilery.ir.nodes import Block, Function, Op, Type, Value
 from tilery.ir.rules import CONTROL, CPU_ONLY, FLAG, INDEX, result_type
 
@@ -28,6 +28,8 @@ def verify(function: Function) -> None:
     if any(each.type.format.kind == "opaque" for each in (*function.body.params, *function.body.yields)):
         raise TileryError("a tile register cannot be a parameter or a result; pass a pointer")
     _verify_block(function, function.body, set())
+    if "amx-tile" in target.features:
+        verify_tile_registers(function)
 
 
 def _types(values: Iterable[Value]) -> list[Type]:

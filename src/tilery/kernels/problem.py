@@ -40,6 +40,7 @@ class Coding(NamedTuple):
     width: int  # of a panel
     group: int  # rows of bytes that are interleaved
     special: bool = False  # whether it holds a code that only the careful decoder knows, such as a NaN
+    tiny: bool = False  # whether it holds a value so small that bf16 instructions might flush a part of it
 
     @property
     def flip(self) -> int:
@@ -114,3 +115,12 @@ class Problem(NamedTuple):
         """The same product, computed as its transpose."""
         bias = self.bias and self.bias.T
         return self._replace(m=self.n, n=self.m, a=self.b.T, b=self.a.T, out=self.out.T, bias=bias)
+
+    def result_storages(self) -> tuple[Storage, Storage | None]:
+        """Of the result and the bias. A CPU's epilogue goes along their rows."""
+        out, bias = (
+            matrix and Storage(matrix.format, "rows" if matrix.storage(1, self.n).order == "rows" else "strided")
+            for matrix in (self.out, self.bias)
+        )
+        assert out
+        return out, bias

@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tilery.catalog import Instruction
+from tilery.catalog.operands import TILE_ROW_BYTES, TILE_ROWS, TileFormat, tile_format
 from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.ir import Value
-from tilery.ir.matrix_rules import verify_mma
+from tilery.ir.matrix_rules import TileLoad, verify_mma
 from tilery.lang.context import builder
 from tilery.lang.tile import SCALAR, Tile, scalar, wrap
 from tilery.lang.view import View
@@ -31,6 +32,8 @@ def issue(instruction: Instruction, a: Tile, b: Tile, c: Tile, **others: Tile) -
         raise TileryError(f"issue needs a record from tilery.instruction, not {type(instruction).__name__}")
     if set(tiles) != set(instruction.inputs) or not all(isinstance(tile, Tile) for tile in tiles.values()):
         raise TileryError(f"{instruction.name} takes a tile for each of {', '.join(instruction.inputs)}, and no more")
+    if instruction.unit == "tiles":
+        instruction = _for_tiles(instruction, a.format, c.format)
     verify_mma(builder().function, [tiles[name].values[0].type for name in instruction.inputs], instruction)
     values = {name: tiles[name].relayout(operand_layout(instruction, name)).values[0] for name in instruction.inputs}
     if instruction.scale_a and "op_sel" not in instruction.settings and "op_sel_hi" not in instruction.settings:
@@ -58,29 +61,46 @@ def _with_bytes(instruction: Instruction, a: int, b: int) -> Instruction:
     return replace(instruction, settings={**instruction.settings, **chosen}) if a or b else instruction
 
 
-def tile_zero(format: Format) -> Tile:
-    """An AMX tile register of zeros. Only `issue` and `tile_store` can read it."""
-    return wrap(builder().value("tile_zero", detail=format))
+def _for_tiles(instruction: Instruction, a: Format, c: Format) -> Instruction:
+    """An AMX instruction takes its M and N from C's tile, and its K from A's."""
+    from tilery.catalog.amx import resized
+
+    if not (isinstance(a, TileFormat) and isinstance(c, TileFormat)):
+        return instruction
+    return resized(instruction, c.shape[0], c.extent[1] // 4, a.extent[1] // instruction.a.format.bytes)
 
 
-def tile_load(view: View) -> Tile:
-    """An AMX tile register, from 16 rows of 64 bytes at the start of `view`."""
-    return wrap(builder().value("tile_load", *_rows(view), detail=view.format))
+def tile_zero(format: Format, shape: tuple[int, int] | None = None) -> Tile:
+    """An AMX tile register of zeros, by default 16 rows of 64 bytes. Only `issue` and `tile_store` can read it."""
+    return wrap(builder().value("tile_zero", detail=_format(format, shape)))
+
+
+def tile_load(view: View, shape: tuple[int, int] | None = None, streaming: bool = False) -> Tile:
+    """An AMX tile register, from the start of `view`. `streaming` says that it will not be read again soon."""
+    format = _format(view.format, shape)
+    return wrap(builder().value("tile_load", *_rows(view, format), detail=TileLoad(format, streaming)))
 
 
 def tile_store(view: View, tile: Tile) -> None:
-    if tile.format.name != f"tile<{view.format}>":
+    if not isinstance(tile.format, TileFormat) or tile.format.element is not view.format:
         raise TileryError(f"tile_store needs a tile register of {view.format} for this view, not {tile.format}")
-    builder().effect("tile_store", tile.value, *_rows(view))
+    builder().effect("tile_store", tile.value, *_rows(view, tile.format))
 
 
-def _rows(view: View) -> tuple[Value, Value]:
+def _format(element: Format, shape: tuple[int, int] | None) -> TileFormat:
+    if shape is None:
+        return tile_format(element, (TILE_ROWS, TILE_ROW_BYTES // element.bytes))
+    if not (isinstance(shape, tuple) and [type(each) for each in shape] == [int, int]):
+        raise TileryError(f"a tile register's shape is two ints that are known while tracing, not {shape!r}")
+    return tile_format(element, shape)
+
+
+def _rows(view: View, format: TileFormat) -> tuple[Value, Value]:
     if len(view.shape) != 2 or not isinstance(view.strides[1], int) or view.strides[1] != view.format.bytes:
         raise TileryError(
             f"a tile register moves a matrix whose inner stride is one element, {view.format.bytes} bytes"
         )
-    needed = 16, 64 // view.format.bytes
-    small = any(isinstance(own, int) and own < least for own, least in zip(view.shape, needed, strict=True))
+    small = any(isinstance(own, int) and own < least for own, least in zip(view.shape, format.shape, strict=True))
     if small or any(blocking.size > 1 for blocking in view.blocking):
-        raise TileryError(f"a tile register of {view.format} moves a whole {needed} matrix of an unblocked view")
+        raise TileryError(f"a {format} moves a whole {format.shape} matrix of an unblocked view; give a smaller shape")
     return view.pointer.value, scalar(view.strides[0]).value

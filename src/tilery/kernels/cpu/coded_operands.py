@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilery import lang as tl
 from tilery.kernels.cpu import coded_tile, planes
-from tilery.kernels.cpu.decoding import Codes, round_depth
+from tilery.kernels.cpu.decoding import Codes, Piece, round_depth
 from tilery.kernels.cpu.integer_left import IntegerLeft
 from tilery.kernels.cpu.operands import Operands, Right
 from tilery.kernels.cpu.prefetching import Prefetch
@@ -26,7 +28,7 @@ class CodedOperands(Operands):
         for top in tl.range(k // planes.BLOCK_K * planes.BLOCK_K, k + depth, planes.BLOCK_K):
             first, stop = tl.maximum(k, top), tl.minimum(k + depth, top + planes.BLOCK_K)
             to, lanes = staged[:, first - k :].T, self.recipe.target.vector_bytes // 4
-            _dequantize(self._left_codes(top), self.height, (first - top, stop - top), to, lanes)
+            dequantize(self._left_codes(top), self.height, (first - top, stop - top), to, lanes)
         return Left(staged)
 
     def stored_right(self, k: tl.Tile, columns: slice) -> tl.View:
@@ -41,7 +43,7 @@ class CodedOperands(Operands):
             return source
         staged = self.right_buffer(depth, source.planes[0].shape[1])
         width = self.recipe.target.vector_bytes // 4 * self.recipe.target.registers // 8
-        _dequantize(
+        dequantize(
             source, tl.round_up(staged.shape[1], self.recipe.width), (0, depth), staged, min(width, source.coding.width)
         )
         return staged
@@ -63,7 +65,18 @@ class CodedOperands(Operands):
         return Codes(coding, planes.block_views(coding, self.a, self.geometry.k, self.geometry.m, k))[:, self.rows]
 
 
-def _dequantize(source: Codes, columns: tl.Index, rows: tuple[tl.Index, tl.Index], to: tl.View, width: int) -> None:
+def _put(to: tl.View, rows: list[Piece]) -> None:
+    tl.store(to, tl.concatenate([row for _, row in rows], 0).to(to.format))
+
+
+def dequantize(
+    source: Codes,
+    columns: tl.Index,
+    rows: tuple[tl.Index, tl.Index],
+    to: tl.View,
+    width: int,
+    put: Callable[[tl.View, list[Piece]], None] = _put,
+) -> None:
     """Write the values of a range of a block's rows, rounded up to 32, `width` columns at a time."""
     step, size = round_depth(source.element), min(source.coding.format.block or 32, 32)
     for column in tl.range(0, columns, width):
@@ -72,4 +85,4 @@ def _dequantize(source: Codes, columns: tl.Index, rows: tuple[tl.Index, tl.Index
             scale, offset = part.scale(top, width), part.offset(top, width)
             for k in (top + at for at in tl.range(0, size, step)):
                 pieces = sorted(part.values(k // step, width, scale, offset), key=lambda piece: piece[0])
-                tl.store(to[k - rows[0] :, column:], tl.concatenate([row for _, row in pieces], 0).to(to.format))
+                put(to[k - rows[0] :, column:], pieces)

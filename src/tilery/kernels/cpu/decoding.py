@@ -113,7 +113,7 @@ class Codes:
             pieces = [((k,), row) for k, row in enumerate(self._rows(quads))]
         if pieces[0][1].format is to:
             return pieces
-        return _widened(pieces) if to is tl.f32 else _paired(pieces)
+        return _widened(pieces) if to is tl.f32 else paired(pieces)
 
     def integers(self, index: tl.Tile, columns: int, shift: int) -> list[tl.Tile]:
         """Round `index` as fours of bytes, in `integer_order`: the multiples of `codes.as_integers`, plus `shift`."""
@@ -200,7 +200,7 @@ def _widened(pairs: list[Piece]) -> list[Piece]:
     return pieces
 
 
-def _paired(rows: list[Piece]) -> list[Piece]:
+def paired(rows: list[Piece]) -> list[Piece]:
     # Each value fits bf16, so the low half of its f32 is zero.
     return [
         (first + second, tl.reinterpret(even.bitcast(tl.u32) >> 16 | odd.bitcast(tl.u32), tl.bf16, 0))

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field, replace
 
 from tilery import lang as tl
 from tilery.ir import Function
-from tilery.kernels.cpu import prefetching
+from tilery.kernels.cpu.amx_operands import AmxOperands
 from tilery.kernels.cpu.batches import at_batch
 from tilery.kernels.cpu.coded_operands import CodedOperands
 from tilery.kernels.cpu.operands import Operands, Right, either
 from tilery.kernels.cpu.prefetching import Prefetch
-from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Left, Recipe
+from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Left, Recipe, Sums
 from tilery.kernels.epilogue import finish
 from tilery.kernels.problem import Storage
 
@@ -76,9 +76,8 @@ class _Task:
         self.first_column = index // geometry.row_tasks * self.task_n
         region = rows, slice(self.first_column, self.first_column + self.task_n)
 
-        self.operands = (CodedOperands if recipe.a.coding or recipe.b.coding else Operands)(
-            recipe, geometry, a, b, rows
-        )
+        kind = AmxOperands if recipe.uses_amx else CodedOperands if recipe.a.coding or recipe.b.coding else Operands
+        self.operands = kind(recipe, geometry, a, b, rows)
         self.out = recipe.out.view(out, shape, geometry.out_row, geometry.out_column)[region]
         self.bias = recipe.bias and recipe.bias.view(bias, shape, geometry.bias_row, geometry.bias_column)[region]
         strides = recipe.sums_stride(self.task_n), recipe.sum_format.bytes
@@ -104,6 +103,7 @@ class _Task:
         prefetch = self.operands.prefetch(*following, self.block_n)
         last, only = k + depth >= geometry.k, geometry.k <= geometry.block_k
         plain = recipe.out == Storage(recipe.sum_format, "rows") and not (recipe.bias or recipe.activation)
+        plain = plain and not self.operands.scales_sums
 
         position, unit = tl.Variable(0), recipe.row_unit
         for _ in tl.while_(lambda: position.value < rows):
@@ -118,7 +118,7 @@ class _Task:
                 with tl.when(height == each if len(recipe.heights) > 1 else True):
                     self._strip(strip, each)
             with tl.when(last & (strip.stored.value < strip.out.shape[1])):
-                self._finish(strip, self.bias and self.bias[region])
+                self._finish(strip, self.bias and self.bias[region], self.first_column + n)
             position.value = row + height
 
     def _strip(self, strip: _Strip, height: int) -> None:
@@ -145,20 +145,12 @@ class _Task:
         recipe, columns = self.recipe, shape[1]
         sums, out = strip.sums[:, column:], strip.out[:, column:]
         direct = strip.may_store & (out.shape[1] >= columns)
-        if recipe.least_strips > 1:
-            # They have left the cache since the last block of K, or were never in it.
-            with tl.when(strip.has_sums):
-                prefetching.tile_lines(sums, shape)
-            with tl.when(direct):
-                prefetching.tile_lines(out, shape)
         prefetch = strip.prefetch if columns == recipe.width else None
-        total = tl.Variable(self.operands.multiply(strip.a, strip.b[:, column:], strip.depth, shape, prefetch, masked))
-        with tl.when(strip.has_sums):
-            total.value += tl.load(sums, total.value.layout)
-        tl.store(either(direct, out, sums), total.value)
+        places = Sums(sums, strip.has_sums, either(direct, out, sums), direct)
+        self.operands.accumulate(strip.a, strip.b[:, column:], strip.depth, shape, prefetch, masked, places)
         strip.stored.value = tl.where(direct, column + columns, strip.stored.value)
 
-    def _finish(self, strip: _Strip, bias: tl.View | None) -> None:
+    def _finish(self, strip: _Strip, bias: tl.View | None, first_column: tl.Tile) -> None:
         recipe = self.recipe
         vector = recipe.lanes
         layout = tl.Layout.vectors((1, vector), vector)
@@ -169,7 +161,9 @@ class _Task:
                 for column in tl.range(first, stop, vector):
                     at = slice(row, None), slice(column, None)
                     added = tl.load(_one_row(bias[at]), layout, masked) if bias else None
-                    result = finish(tl.load(strip.sums[at], layout), added, recipe.activation, recipe.out.format)
+                    sums = tl.load(strip.sums[at], layout)
+                    sums = self.operands.scaled(sums, first_column + column) if self.operands.scales_sums else sums
+                    result = finish(sums, added, recipe.activation, recipe.out.format)
                     tl.store(_one_row(strip.out[at]), result, masked)
 
 

@@ -9,7 +9,7 @@ from tilery import lang as tl
 from tilery.kernels.cpu import prefetching, register_tile
 from tilery.kernels.cpu.planes import BLOCK_K
 from tilery.kernels.cpu.prefetching import Prefetch
-from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, Geometry, Left, Recipe
+from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, Geometry, Left, Recipe, Sums
 from tilery.kernels.cpu.staging import stage_left, stage_right
 
 Right = Any  # a block of B: a view, or whatever a subclass's `multiply` takes. Its columns can be sliced.
@@ -83,6 +83,36 @@ class Operands:
         if recipe.path == "dot" and recipe.heights[-1] > 1:
             return prefetching.next_columns(recipe, tl.where(strips > 1, block_n, recipe.width))
         return None  # eight plain streams, which the hardware follows best by itself
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether finished sums must go through `scaled`."""
+        return False
+
+    def scaled(self, sums: tl.Tile, column: tl.Tile) -> tl.Tile:
+        """Finished sums from B's `column` on, times whatever scales were left until now."""
+        return sums
+
+    def accumulate(
+        self,
+        a: Left,
+        b: Right,
+        depth: tl.Tile,
+        shape: tuple[int, int],
+        prefetch: Prefetch | None,
+        masked: bool,
+        sums: Sums,
+    ) -> None:
+        if self.recipe.least_strips > 1:
+            # They have left the cache since the last block of K, or were never in it.
+            with tl.when(sums.has_earlier):
+                prefetching.tile_lines(sums.earlier, shape)
+            with tl.when(sums.is_result):
+                prefetching.tile_lines(sums.to, shape)
+        total = tl.Variable(self.multiply(a, b, depth, shape, prefetch, masked))
+        with tl.when(sums.has_earlier):
+            total.value += tl.load(sums.earlier, total.value.layout)
+        tl.store(sums.to, total.value)
 
     def multiply(
         self, a: Left, b: Right, depth: tl.Tile, shape: tuple[int, int], prefetch: Prefetch | None, masked: bool

@@ -4,6 +4,7 @@ from tilery import lang as tl
 from tilery.catalog import Target
 from tilery.formats import Format
 from tilery.ir import Function
+from tilery.kernels.cpu import amx_recipes
 from tilery.kernels.cpu.batches import at_batch
 from tilery.kernels.cpu.staging import stage_columns, stage_right
 from tilery.kernels.problem import Panels, Storage
@@ -29,12 +30,16 @@ def panels_for(format: Format, group: int, width: int) -> Panels:
 def packed_panels(format: Format, target: Target) -> Panels:
     """The panels that suit the best instruction for `format`."""
     group = choose_engine(target, format, format).instruction.k
+    if amx_recipes.instruction_for(target, format, format):
+        group = 4 // format.bytes  # as its tiles take it, and AVX-512 can too
     return panels_for(format, group, panel_width(target, sum_format(format, format)))
 
 
 def block_depth(k: int, format: Format, target: Target) -> int:
     """Equal blocks of K, as deep as lets a strip of A stay in the L1 cache."""
     most = 2048 // choose_engine(target, format, format).instruction.a.format.bytes
+    if amx_recipes.instruction_for(target, format, format):
+        most = amx_recipes.STRIP_ROW_BYTES // format.bytes
     return tl.round_up(tl.ceil_div(k, tl.ceil_div(k, most)), 64) if k > most else max(k, 1)
 
 

@@ -44,10 +44,15 @@ class Recipe(NamedTuple):
     width: int  # its columns
     depth: int  # how much of K one round of its loop takes
     panels: Panels  # of B as the tile reads it, on the packed and staged paths
-    least_strips: int  # 1 if one tile's height may be all the rows, else 2
+    least_strips: int  # 1 if one tile's height may be all the rows, else 2 or more
     row_unit: int  # heights are multiples of this, and A is padded to one
     integer_block: int = 0  # on the coded path with an integer instruction, how much of K shares its scales
     digits: int = 1  # how many rows of bytes each row of A then becomes
+    pieces: int = 1  # on AMX, how many bf16 numbers each quantized weight becomes
+
+    @property
+    def uses_amx(self) -> bool:
+        return self.engine.instruction.unit == "tiles"
 
     @property
     def reads_panels(self) -> bool:
@@ -113,6 +118,15 @@ class Left(NamedTuple):
         """One block's number for each row, repeated along the row."""
         assert view
         return replace(view[:, block:], strides=(view.strides[0], 0))
+
+
+class Sums(NamedTuple):
+    """Where a register tile's sums come from and go to."""
+
+    earlier: tl.View
+    has_earlier: tl.Tile | bool  # whether earlier blocks of K left any
+    to: tl.View
+    is_result: tl.Tile | bool  # whether `to` is the caller's, and not `earlier` again
 
 
 class Geometry(NamedTuple, Generic[Size]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilery.catalog import Instruction, Target
 from tilery.errors import TileryError
 from tilery.formats import f32
-from tilery.kernels.cpu import coded_recipes
+from tilery.kernels.cpu import amx_recipes, coded_recipes
 from tilery.kernels.cpu.packing import few_columns, panel_width, panels_for
 from tilery.kernels.cpu.recipe import Path, Recipe
 from tilery.kernels.problem import Panels, Problem, Storage
@@ -27,6 +27,8 @@ def better_transposed(problem: Problem, target: Target) -> bool:
 
 def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int | None], name: str | None) -> Recipe:
     """`tile` and `name` are the rows, columns and instruction that the user asked for, if any."""
+    if on_amx := amx_recipes.choose(problem, target, tile, name):
+        return on_amx
     m, n, k = problem.m, problem.n, problem.k
     a, b = problem.a.storage(m, k), problem.b.storage(k, n)
     path: Path
@@ -49,13 +51,8 @@ def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int 
     else:
         steps = 2 if target.vector_bytes == 64 or instruction.m > 1 else 4
         depth = max(steps * instruction.k, panels.group)
-    out, bias = (
-        matrix and Storage(matrix.format, "rows" if matrix.storage(1, n).order == "rows" else "strided")
-        for matrix in (problem.out, problem.bias)
-    )
-    assert out
     return Recipe(
-        *(target, engine, path, a, b, out, bias, problem.activation),
+        *(target, engine, path, a, b, *problem.result_storages(), problem.activation),
         heights=_heights(m, tallest, row_unit),
         width=width,
         depth=depth,

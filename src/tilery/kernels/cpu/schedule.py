@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilery.catalog import Target
 from tilery.errors import TileryError
+from tilery.kernels.cpu import amx_recipes
 from tilery.kernels.cpu.batches import batch_table
 from tilery.kernels.cpu.packing import block_depth
 from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, SUMS_CAPACITY, Geometry, Recipe
@@ -16,6 +17,7 @@ from tilery.kernels.problem import Problem
 from tilery.lang import ceil_div, round_up
 
 WORK_PER_THREAD = 12_000  # instructions that repay waking a thread
+MOST_PRODUCTS = 128  # in the time of one vector instruction: an AMX instruction takes that of many
 TASK_COST = 30_000  # multiply-adds that a task's start is worth
 UNEVENNESS = 0.06  # of a task: how far behind the slowest core falls, which smaller tasks make up for
 
@@ -69,7 +71,7 @@ def plan(
     m, n, k = problem.m, problem.n, problem.k
     each, batches = recipe.engine.instruction, prod(problem.batch)
     # Reading an operand costs about as much as a few rows of arithmetic on it.
-    work = batches * (m + 3) * (n + 8) * (k + 8) // (each.m * each.n * each.k)
+    work = batches * (m + 3) * (n + 8) * (k + 8) // min(each.m * each.n * each.k, MOST_PRODUCTS)
     threads = max(1, min(threads, work // WORK_PER_THREAD))
     geometry, tasks = _geometry(problem, recipe, schedule, ceil_div(threads, batches) if threads > 1 else 1)
     return Plan(recipe, geometry, problem, transposed, batches * tasks, min(threads, batches * tasks), work)
@@ -83,14 +85,16 @@ def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int
     slack = 16 + least_rows  # rows that rounding, staging and the last tile may add
     most_rows = min(A_CAPACITY // recipe.staged_a_stride(block_k), MOST_ROWS) - slack
     panel_bytes = round_up(block_k, recipe.panels.depth_unit) * recipe.engine.instruction.b.format.bytes
-    if most_rows < least_rows or (recipe.path == "staged" and panel_bytes * block_n > B_CAPACITY):
+    if most_rows < least_rows or (recipe.path == "staged" and panel_bytes * recipe.pieces * block_n > B_CAPACITY):
         raise TileryError(
             f"blocks of {block_k} x {block_n} do not fit: a thread has {A_CAPACITY} bytes for A and {B_CAPACITY} for B"
         )
-    most_rows = max(least_rows, min(most_rows, schedule.block_m or (1050 if recipe.path == "staged" else 528)))
+    usual_rows = amx_recipes.TASK_ROWS if recipe.uses_amx else 1050 if recipe.path == "staged" else 528
+    most_rows = max(least_rows, min(most_rows, schedule.block_m or usual_rows))
     row_tasks = ceil_div(m, most_rows)
     kept_rows = slack + (ceil_div(m, row_tasks) if k > block_k else 0)
-    most_columns = (SUMS_CAPACITY // kept_rows - 192) // recipe.sum_format.bytes // unit * unit
+    sums_bytes = amx_recipes.SUMS_BYTES if recipe.uses_amx else SUMS_CAPACITY
+    most_columns = (sums_bytes // kept_rows - 192) // recipe.sum_format.bytes // unit * unit
     row_tasks, task_n = _share(problem, recipe, threads, row_tasks, ceil_div(n, most_columns))
     block_n = round_up(ceil_div(task_n, ceil_div(task_n, block_n)), unit)
     a, b, out, bias = problem.a, problem.b, problem.out, problem.bias or problem.out
@@ -118,7 +122,9 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
         block_n = 1 << 30
     else:
         block_k = problem.b.block_k or block_depth(k, instruction.b.format, target)
-        if recipe.path == "staged":
+        if recipe.uses_amx:
+            block_n = amx_recipes.B_BYTES // (round_up(block_k, 64) * instruction.b.format.bytes * recipe.pieces)
+        elif recipe.path == "staged":
             block_n = min(target.l2_bytes * 3 // 8, B_CAPACITY) // (
                 round_up(block_k, recipe.panels.depth_unit) * instruction.b.format.bytes
             )
@@ -141,6 +147,8 @@ def _share(problem: Problem, recipe: Recipe, threads: int, row_tasks: int, colum
         return row_tasks, round_up(ceil_div(n, column_tasks), unit)
     # Every task reads, and may stage, its own operands. In columns or rows of arithmetic, that costs about:
     a_cost, b_cost = 8 if recipe.can_read_a_in_place else 24, 24 if recipe.path == "staged" else 6
+    if recipe.uses_amx:
+        a_cost, b_cost = 4 * a_cost, 4 * b_cost
 
     def finish_time(cut: tuple[int, int]) -> float:
         rows, columns = cut
