@@ -1,7 +1,9 @@
 """Each of the emulator's checks can fail: working kernels are broken, one way at a time."""
 
 import linecache
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -427,3 +429,13 @@ def test_bank_conflicts_and_transactions_are_counted(target, stride, elements, c
     assert (statistics.bank_conflicts, statistics.global_transactions) == (3 * conflicts, 3 * transactions)
     assert statistics.global_bytes == statistics.scratch_bytes == 3 * 4 * elements * named_target(target).wave
     assert [each.bank_conflicts for each in statistics.by_line.values()] == [0, 3 * conflicts]
+
+
+def test_the_manuals_kernel_runs_and_without_its_barrier_gives_the_manuals_report(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs" / "emulator.md").read_text()
+    code = manual.partition("## Your own kernels")[2].split("```")[1].removeprefix("python\n")
+    monkeypatch.chdir(tmp_path)
+    Path("reverse.py").write_text(code)
+    assert runpy.run_path("reverse.py")["out"].tolist() == list(range(127, -1, -1))
+    Path("reverse.py").write_text(code.replace("    tl.barrier()\n", ""))
+    assert str(caught(runpy.run_path, "reverse.py")) in manual
