@@ -439,3 +439,26 @@ def test_the_manuals_kernel_runs_and_without_its_barrier_gives_the_manuals_repor
     assert runpy.run_path("reverse.py")["out"].tolist() == list(range(127, -1, -1))
     Path("reverse.py").write_text(code.replace("    tl.barrier()\n", ""))
     assert str(caught(runpy.run_path, "reverse.py")) in manual
+
+
+@pytest.mark.parametrize("silent", [None, 0, 1, 2, 3, 4, 5, 6])
+def test_a_store_must_wait_for_every_one_of_many_readers(silent):
+    def body(done):
+        tile, lane = tl.scratch(512), tl.lane_id() % 64
+        with tl.when(tl.wave_id() == 7):
+            tl.poke(tile + 8 * lane, 1)
+        tl.barrier()
+        with tl.when(tl.wave_id() < 7):
+            tl.peek(tile + 8 * lane)
+            tl.barrier("wave")
+            with tl.when((lane == 0) & (tl.wave_id() != (-1 if silent is None else silent))):
+                tl.atomic("add", done, 1)
+        with tl.when(tl.wave_id() == 7):
+            for _ in tl.while_(lambda: tl.atomic("load", done) < 6 + (silent is None)):
+                pass
+            tl.poke(tile + 8 * lane, 2)
+
+    if silent is None:
+        assert run(body, [words(1)], waves=8).barriers == 1
+    else:
+        assert f"after workgroup 0, wave {silent}," in str(caught(run, body, [words(1)], "gfx942", 8))

@@ -174,6 +174,11 @@ class _Races:
     def _clashes(self, stamp: tl.Tile) -> tl.Tile:
         return (self._distance(stamp) > 0) & (stamp & self.stamp & ATOMIC == 0)
 
+    def _worth_keeping(self, last: tl.Tile, distant: tl.Tile, at: tl.Tile) -> tl.Tile:
+        """Of equally distant loads, each 16 bytes favour another wave's, so that a whole tile remembers them all."""
+        favoured = ((last >> THREAD_SHIFT >> self.lane.grid.wave_shift) ^ at >> 4) & 15 == 0
+        return tl.where(self._distance(last) + favoured.to(tl.i64) > self._distance(distant), last, distant)
+
     def check(self, first: tl.Tile) -> None:
         lane, region = self.lane, self.region
         # Neighbouring bytes mostly have the same stamps, so they are judged only when they change.
@@ -193,7 +198,7 @@ class _Races:
                     for load in (last, distant):
                         lane.fail(self._clashes(load), Fault.AFTER_LOAD, byte, load)
                 else:
-                    kept.value = tl.where(self._distance(last) > self._distance(distant), last, distant)
+                    kept.value = self._worth_keeping(last, distant, at)
                 lane.fail(clashes & ~may_repeat.value, Fault.AFTER_STORE, byte, store)
             if lane.stores:
                 differs = tl.peek(region.data + at, tl.u8) != tl.peek(lane.data + byte, tl.u8)
