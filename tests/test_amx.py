@@ -370,5 +370,32 @@ def test_the_verifier_checks_shapes(trace, words):
         codegen.to_llvm(trace())
 
 
+def _misused(fault):
+    record = tilery.instruction("tdpbf16ps", "sapphirerapids")
+
+    def misused(data):
+        factors, sums = tl.View(data, tl.bf16, (16, 32), (64, 2)), tl.View(data, tl.f32, (16, 16), (64, 4))
+        first, a = tl.tile_zero(tl.f32), tl.Variable(tl.tile_load(factors))
+        total = tl.Variable(first)
+        other = tl.Variable(first if fault == "shared" else tl.tile_zero(tl.f32))
+        for _ in tl.range(tl.peek(data)):
+            old = total.value
+            b = a.value if fault == "twice" else tl.tile_load(factors)
+            total.value = tl.issue(record, a.value, b, first if fault == "each round" else old)
+            if fault == "swapped":
+                total.value, other.value = other.value, total.value
+            tl.tile_store(sums, old if fault == "stale" else other.value)
+        tl.tile_store(sums, total.value)
+
+    return codegen.to_llvm(tl.trace(misused, SPR, {"data": tl.pointer}, "misused"))
+
+
+@pytest.mark.parametrize("fault", ["stale", "shared", "swapped", "each round", "twice"])
+def test_what_would_need_a_copy_of_a_tile_is_refused(fault):
+    assert "tdpbf16ps" in codegen.to_assembly(_misused(None), SPR)
+    with pytest.raises(TileryError, match="three different" if fault == "twice" else "cannot copy"):
+        _misused(fault)
+
+
 def test_eight_shapes_fit():
     assert len(set(re.findall(r"%tmm\d", codegen.to_assembly(codegen.to_llvm(_many_shapes(8)), SPR)))) == 8

@@ -14,7 +14,7 @@ from tilery import lang as tl
 from tilery.catalog.models import model
 from tilery.catalog.operands import b1, ue4m3
 from tilery.formats import e4m3, f32, tf32
-from tilery.numerics.launch import job_for
+from tilery.numerics import launch
 from tilery.runtime import host, jit, threads
 from tilery.runtime.arrays import numpy_dtype
 
@@ -30,7 +30,7 @@ def _kinds():
     groups = {}
     for target in TARGETS:
         for record in catalog.instructions(target):
-            job = job_for(record, target)
+            job = launch.job_for(record, target)
             step = job.step._replace(a=record.a.format.bytes, b=None)
             groups.setdefault(job._replace(step=step, k=0, columns=0), []).append((record, target))
     return [members[at * 7 % len(members)] for at, members in enumerate(groups.values())]
@@ -131,6 +131,28 @@ def test_a_cpu_model_gives_what_the_machine_code_gives(name, at):
     if record.a.format.is_float and record.name not in ("vdpbf16ps", "bfdot", "bfmmla"):  # NaNs' bits are unspecified
         d, expected = (np.where(np.isnan(each.view(f"f{each.itemsize}")), 1, each) for each in (d, expected))
     np.testing.assert_array_equal(d, expected)
+
+
+@pytest.mark.parametrize("other", ["icelake-server", "neoverse-n1"])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16", "sm_80"),
+        ("v_mfma_f32_16x16x8bf16", "gfx908"),
+        ("v_mfma_f32_16x16x8bf16", "gfx90a"),
+        ("v_mfma_scale_f32_32x32x64_f8f6f4", "gfx950"),
+        ("v_wmma_bf16_16x16x16_bf16", "gfx1100"),
+        ("v_wmma_f16_16x16x16_f16", "gfx1201"),
+    ],
+)
+def test_another_host_computes_the_same_bits(name, target, other, monkeypatch):
+    record, target = tilery.instruction(name, target), catalog.named_target(target)
+    codes = hard_operands(record, each=1)
+    here = numerics.multiply_add(record, target, **codes)
+    with simulated(other) as cpu:
+        monkeypatch.setattr(launch, "real_host", lambda: cpu)
+        monkeypatch.setattr(launch, "_runner", launch._runner.__wrapped__)
+        np.testing.assert_array_equal(numerics.multiply_add(record, target, **codes), here)
 
 
 def _dot(name, target, a, b, c=0, **options):

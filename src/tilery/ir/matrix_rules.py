@@ -1,16 +1,15 @@
 """What makes a matrix operation legal: its operands' types, and its target."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from tilery.catalog import Instruction, Target, instructions
-from tilery.catalog.operands import TILE_ELEMENTS, TILE_REGISTERS, TILE_ROW_BYTES, TILE_ROWS, TileFormat
+from tilery.catalog.operands import TILE_ELEMENTS, TILE_ROW_BYTES, TILE_ROWS, TileFormat
 from tilery.catalog.records import OPERANDS
 from tilery.errors import TileryError
 from tilery.formats import f32, i64, pointer, tf32
-from tilery.ir.nodes import Block, Function, Op, Type
+from tilery.ir.nodes import Function, Type
 
 Types = Sequence[Type]
 TILE_OPERATIONS = ("tile_zero", "tile_load", "tile_store")
@@ -69,32 +68,6 @@ def tile_load(types: Types, load: TileLoad) -> Type:
 def tile_store(types: Types, _: None) -> None:
     if list(types[1:]) != _ROWS or not isinstance(types[0].format, TileFormat):
         raise TileryError("needs a tile register, a pointer and an i64 stride")
-
-
-def _walk(block: Block) -> Iterator[tuple[Block, Op]]:
-    for op in block.ops:
-        yield block, op
-        if op.body:
-            yield from _walk(op.body)
-
-
-def verify_tile_registers(function: Function) -> None:
-    """A register keeps one shape throughout a kernel. With several shapes LLVM cannot always spill, and then aborts."""
-    ops = list(_walk(function.body))
-    made = [op.results[0].type.format for _, op in ops if op.name in ("tile_zero", "tile_load")]
-    if len({each.extent for each in made if isinstance(each, TileFormat)}) < 2:
-        return
-    uses = Counter(each for _, op in ops for each in (*op.operands, *(op.body.yields if op.body else ())))
-    homes = {each: block for block, op in ops for each in op.results}
-    homes |= {each: op.body for _, op in ops if op.body for each in op.body.params}
-    # A product overwrites its C, so a C that is needed again takes a register for its copy.
-    sums = [(block, op.operands[2]) for block, op in ops if op.name == "mma" and op.detail.unit == "tiles"]
-    needed = len(made) + sum(uses[each] > 1 or homes[each] is not block for block, each in sums)
-    if needed > TILE_REGISTERS:
-        raise TileryError(
-            f"{function.name} has tiles of several shapes, and so may have only {TILE_REGISTERS} tiles in all, "
-            f"not {needed}; pad them to one shape, or reuse a tile in a loop"
-        )
 
 
 def verify_tiles(target: Target, user: str) -> None:

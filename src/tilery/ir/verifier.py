@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from tilery.errors import TileryError
 from tilery.ir import nvidia_rules
-from tilery.ir.matrix_rules import TILE_OPERATIONS, verify_mma, verify_tile_registers, verify_tiles
+from tilery.ir.matrix_rules import TILE_OPERATIONS, verify_mma, verify_tiles
 from tilery.ir.nodes import Block, Function, Op, Type, Value
 from tilery.ir.rules import CONTROL, CPU_ONLY, FLAG, INDEX, result_type
+from tilery.ir.tile_registers import verify_tile_registers
 
 
 def verify(function: Function) -> None:
