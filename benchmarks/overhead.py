@@ -16,7 +16,7 @@ FIRST_CALL = "import numpy, tilery; a = numpy.ones((512, 512), 'f'); tilery.matm
 
 
 def _in_new_process(code, cache):
-    environment = {**os.environ, "TILERY_CACHE_DIR": cache}
+    environment = {**os.environ, "TILERY_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
     return float(subprocess.check_output([sys.executable, "-c", TIMED.format(code)], env=environment))
 
 

@@ -37,7 +37,9 @@ def packed_panels(format: Format, target: Target) -> Panels:
 
 def block_depth(k: int, format: Format, target: Target) -> int:
     """Equal blocks of K, as deep as lets a strip of A stay in the L1 cache."""
-    most = 2048 // choose_engine(target, format, format).instruction.a.format.bytes
+    widened = choose_engine(target, format, format).instruction.a.format
+    # A narrow panel of narrow elements is a short stream, which memory serves slowly. Those go twice as deep.
+    most = 2048 // widened.bytes * (2 if widened.bits > format.bits and target.vector_bytes < 64 else 1)
     if amx_recipes.instruction_for(target, format, format):
         most = amx_recipes.STRIP_ROW_BYTES // format.bytes
     return tl.round_up(tl.ceil_div(k, tl.ceil_div(k, most)), 64) if k > most else max(k, 1)

@@ -34,20 +34,29 @@ def multiply(
         right = right if recipe.path == "staged" else engine.right(right)
         total.value = tl.mma(tl.load(a[:, at:], layout), right, total.value, instruction)
 
-    padded = recipe.a_unit == recipe.depth and (recipe.reads_panels or recipe.depth == 1)
-    whole = 0 if masked else depth if padded else depth // recipe.depth * recipe.depth
-    for at in tl.range(0, whole, recipe.depth):
-        if prefetch:
-            prefetch(b[at:])
-        add_products(at, recipe.depth, masked=False)
-    if masked or not padded:
-        for at in tl.range(whole, depth, recipe.a_unit):
-            add_products(at, recipe.a_unit, masked=not recipe.reads_panels)
+    if masked or _is_minor(recipe, shape):
+        padded, whole, step = False, tl.scalar(0), max(instruction.k, recipe.panels.group if recipe.reads_panels else 1)
+    else:
+        padded, step = recipe.a_unit == recipe.depth and (recipe.reads_panels or recipe.depth == 1), recipe.a_unit
+        whole = tl.scalar(depth if padded else depth // recipe.depth * recipe.depth)
+        for at in tl.range(0, whole, recipe.depth):
+            if prefetch:
+                prefetch(b[at:])
+            add_products(at, recipe.depth, masked=False)
+    for at in () if padded else tl.range(whole, depth, step):
+        add_products(at, step, masked=not recipe.reads_panels)
 
     layout = tl.Layout.vectors(shape, instruction.c.width)
     if instruction.along_k:
         return tl.sum(total.value, 2, layout)
     return (total.value.relabel(_alternating(layout)) if alternate else total.value).relayout(layout)
+
+
+def _is_minor(recipe: Recipe, shape: tuple[int, int]) -> bool:
+    """Whether a tile does too little of the work to be worth unrolling, which lengthens the first call's compile."""
+    short = recipe.path == "staged" and shape[0] < recipe.heights[-1]
+    narrow = recipe.reads_panels and shape[1] < min(recipe.width, recipe.panels.width)
+    return short or (narrow and recipe.target.vector_bytes == 64)
 
 
 def _alternating(layout: tl.Layout) -> tl.Layout:

@@ -18,7 +18,7 @@ from tilery.lang import ceil_div, round_up
 
 WORK_PER_THREAD = 12_000  # instructions that repay waking a thread
 MOST_PRODUCTS = 128  # in the time of one vector instruction: an AMX instruction takes that of many
-TASK_COST = 30_000  # multiply-adds that a task's start is worth
+TASK_COST = 400_000  # multiply-adds that a task's start is worth, with its streams from memory starting cold
 UNEVENNESS = 0.06  # of a task: how far behind the slowest core falls, which smaller tasks make up for
 
 
