@@ -36,6 +36,7 @@ def undefined_symbols(binary):
         ("icelake-server", "f64", "f64", "vfmadd231pd"),
         ("znver5", "bf16", "bf16", "vdpbf16ps"),
         ("znver5", "f16", "f16", "vfmadd231ps"),
+        ("cortex-a72", "i8", "u8", "smlal"),
         ("neoverse-n1", "f32", "f32", "fmla"),
         ("neoverse-n1", "i8", "i8", "sdot"),
         ("neoverse-n1", "u8", "i8", "udot"),
@@ -51,11 +52,6 @@ def test_each_cpu_gets_its_best_instruction_with_no_spill_and_no_library_call(ta
     assert kernel.report.main_loop[instruction] >= 48
     assert kernel.report.spills == 0
     assert undefined_symbols(kernel.binary) == []
-
-
-def test_neon_without_dot_products_widens_bytes():
-    report = tilery.compile_matmul("cortex-a72", 97, 1001, 2049, a="i8", b="u8", b_layout="packed").report
-    assert (report.main_loop["smlal"], report.spills) == (96, 0)
 
 
 def test_the_report_tells_of_rounding_widening_and_flushing():

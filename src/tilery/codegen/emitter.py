@@ -7,7 +7,7 @@ It runs programs first..stop-1, and takes each of its parameters from one 8-byte
 from collections.abc import Callable, Sequence
 
 from tilery.codegen import amd, arithmetic, conversion, lanes, lookup, matrix, memory, nvidia, platforms
-from tilery.codegen.ordering import just_in_time, pinned
+from tilery.codegen.ordering import clear_registers, just_in_time, pinned
 from tilery.codegen.writer import Operand, Writer, llvm_type, require_one_space
 from tilery.formats import i32, i64, pointer
 from tilery.ir import Access, Block, Function, Op, Type, Value, constant, verify
@@ -118,6 +118,8 @@ def _join(out: Writer, op: Op, skipped_from: str | None, after: str) -> None:
 
 def _for(out: Writer, op: Op) -> None:
     start, stop, _, *carried = op.operands
+    if out.target.is_cpu:
+        clear_registers(out, op)
     _loop(out, op, out.compare("icmp slt", out[start], out[stop], 1), [start, *carried])
 
 

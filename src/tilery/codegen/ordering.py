@@ -11,6 +11,20 @@ def pinned(out: Writer, vector: Operand) -> Operand:
     return out.let(vector.type, f'call {vector.type} asm sideeffect "", "={register},0"({vector})')
 
 
+def clear_registers(out: Writer, loop: Op) -> None:
+    """Before a loop whose sums start from zero and take most vector registers, evict whatever else is in them.
+
+    LLVM hoists an epilogue's constants to the top of the kernel, and may then spill sums to keep them there.
+    """
+    assert loop.body
+    sums = [each for each in loop.operands if each.type.width > 1]
+    crowded = 4 * len(sums) >= 3 * out.target.registers
+    if crowded and all(each.literal is not None for each in sums) and any(op.name == "mma" for op in loop.body.ops):
+        name = "xmm" if out.target.architecture == "x86" else "v"
+        clobbers = ",".join(f"~{{{name}{number}}}" for number in range(out.target.registers))
+        out.do(f'call void asm sideeffect "", "{clobbers}"()')
+
+
 def just_in_time(ops: list[Op]) -> list[Op]:
     """Delay loads and pure operations until an `mma` needs them, but never past anything that may write.
 
