@@ -46,7 +46,7 @@ def main():
         dtype = np.dtype(CASES.get(target, np.float16))
         a, b = np.random.default_rng(0).standard_normal((2, SIZE, SIZE)).astype(dtype)
         first, again, theirs = seconds(a, b, target), seconds(a, b, target), their_seconds(target)
-        beside = f"{theirs:9.1f}{theirs / first:6.0f}x" if theirs else f"{'-':>9}{'-':>7}"
+        beside = f"{theirs:9.1f}{theirs / first:6.1f}x" if theirs else f"{'-':>9}{'-':>7}"
         print(f"{target:<16}{dtype.name:<10}{first:7.2f}{again:7.2f}{beside}")
 
 
