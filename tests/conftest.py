@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tilery
+from tilery.api import call
+from tilery.kernels.cpu import schedule
 
 # Seeded, so that a failure repeats. No deadline, because an example may have to compile its kernel.
 settings.register_profile("tilery", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -33,3 +35,13 @@ def reference():
         give_up = pytest.fail if os.environ.get("TILERY_REQUIRE_REFERENCE") else pytest.skip
         give_up(f"the reference data is not in {folder}; set TILERY_REFERENCE")
     return folder
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The CPU plans that the test's products were given."""
+    made, plan = [], schedule.plan
+    monkeypatch.setattr(schedule, "plan", lambda *arguments: made.append(plan(*arguments)) or made[-1])
+    call.prepare.cache_clear()
+    yield made
+    call.prepare.cache_clear()

@@ -17,25 +17,14 @@ import tilery
 from tilery import TileryError, codegen, emulator
 from tilery import lang as tl
 from tilery.api import amx as guard
-from tilery.api import call
 from tilery.api.report import main_loop
 from tilery.catalog import named_target
-from tilery.kernels.cpu import schedule
 from tilery.runtime import amx, host, jit, threads
 
 SPR = named_target("sapphirerapids")
 TYPES = {"bf16": bfloat16, "f16": np.float16, "f32": np.float32, "i8": np.int8, "u8": np.uint8}
 TYPES["e4m3"] = ml_dtypes.float8_e4m3fn
 needs_hardware = pytest.mark.skipif(not host.can_run(SPR), reason="this CPU has no AMX")
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    made, plan = [], schedule.plan
-    monkeypatch.setattr(schedule, "plan", lambda *arguments: made.append(plan(*arguments)) or made[-1])
-    call.prepare.cache_clear()
-    yield made
-    call.prepare.cache_clear()
 
 
 @pytest.fixture
@@ -190,6 +179,13 @@ def test_the_same_packed_weights_serve_avx512(each, machine, plans, monkeypatch)
     with pytest.warns(RuntimeWarning, match="refused"):
         assert_product(tilery.matmul(a, packed), a, b)
     assert not plans[-1].recipe.uses_amx
+
+
+@pytest.mark.parametrize(("m", "a_type", "path"), [(1, "f16", "packed"), (3, "f16", "packed"), (20, "f32", "staged")])
+def test_f16_that_is_paired_for_amx_serves_avx512(m, a_type, path, plans):
+    a, b, left, right = operands(a_type, "f16", "packed", m, 150, 551)
+    assert_product(tilery.matmul(a, b, emulate="graniterapids"), left, right)
+    assert (plans[-1].recipe.uses_amx, plans[-1].recipe.b.panels.group, plans[-1].recipe.path) == (False, 2, path)
 
 
 def test_a_refusal_is_in_the_report(monkeypatch):

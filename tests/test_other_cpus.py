@@ -11,11 +11,9 @@ from simulators import Fault, simulated
 
 import tilery
 from tilery import lang as tl
-from tilery.api import call
 from tilery.catalog import named_target
 from tilery.catalog.targets import cpu
 from tilery.formats import u8
-from tilery.kernels.cpu import schedule
 from tilery.runtime import host, jit, threads
 
 TYPES = {
@@ -159,15 +157,6 @@ def assert_close(result, a, b, bias=None, activation=None):
     overflows = (abs(expected) + allowed > float(out.max)) & (result == np.copysign(np.inf, expected))
     wrong = ~((abs(result.astype(wide) - expected) <= allowed) | overflows)
     assert not wrong.any(), f"at {np.argwhere(wrong)[:5].tolist()}: {result[wrong][:5]}, not {expected[wrong][:5]}"
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """The plans that the test's products were given."""
-    made, plan = [], schedule.plan
-    monkeypatch.setattr(schedule, "plan", lambda *arguments: made.append(plan(*arguments)) or made[-1])
-    call.prepare.cache_clear()
-    return made
 
 
 @pytest.mark.parametrize(("target", "case"), [(target, case) for target, cases in CASES.items() for case in cases])

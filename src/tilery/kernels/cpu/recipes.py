@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilery.catalog import Instruction, Target
 from tilery.errors import TileryError
-from tilery.formats import f32
+from tilery.formats import f16, f32
 from tilery.kernels.cpu import amx_recipes, coded_recipes
 from tilery.kernels.cpu.packing import few_columns, panel_width, panels_for
 from tilery.kernels.cpu.recipe import Path, Recipe
@@ -71,7 +71,9 @@ def _dense_path(problem: Problem, b: Storage, target: Target, name: str | None) 
     staged = choose_engine(target, *formats, precision, name=name)
     if b.panels:
         wanted = staged.instruction.b.format
-        restage = wanted is not b.format and (m > RESTAGE_ROWS or wanted.bits < b.format.bits)
+        # f16 that is paired for AMX takes shuffles to widen, and more registers than a tall tile leaves.
+        most_rows = DOT_ROWS if b.format is f16 and b.panels.group > 1 else RESTAGE_ROWS
+        restage = wanted is not b.format and (m > most_rows or wanted.bits < b.format.bits)
         return ("staged" if restage else "packed"), staged
     if b.order == "columns" and m <= DOT_ROWS and not name:
         dot = choose_engine(target, *formats, along_k=True)
