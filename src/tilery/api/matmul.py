@@ -56,7 +56,7 @@ def matmul(
     # here, because each function call costs a tenth of a small product.
     if type(a) is ndarray and out is None:
         a_signature: Signature = a.dtype, a.shape, a.strides
-    elif is_tracing():
+    elif is_tracing(a):
         from tilery.api.torch_operators import traced_matmul
 
         return traced_matmul(a, b, bias, activation, out, out_dtype, precision)

@@ -77,10 +77,15 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def is_tracing() -> bool:
-    """Whether PyTorch is recording a graph, in which native code would be missed."""
+def is_tracing(value: object) -> bool:
+    """Whether PyTorch is recording what happens to `value`, and would miss native code."""
     torch = sys.modules.get("torch")
-    return torch is not None and (torch.compiler.is_compiling() or torch._C._is_tracing())
+    if torch is None:
+        return False
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
+        return True
+    # torch.export passes fake tensors. Its flag alone is also set while it runs real ones, and for other threads.
+    return type(value) is not torch.Tensor and isinstance(value, torch.Tensor) and torch.compiler.is_compiling()
 
 
 def inspect(value: Any, name: str) -> tuple[Signature, int, object]:

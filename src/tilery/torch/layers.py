@@ -65,7 +65,7 @@ class Layer(nn.Module):
             if tracked or not own.is_cpu:
                 return nn.functional.linear(input, own if self.transposed else own.T, bias)
             operand = own.T if self.transposed else own
-        elif tracked or is_tracing():
+        elif tracked or is_tracing(input):
             return operators.matmul_prepared(input, operand.handle, bias, None, str(input.dtype), "exact", own)
         return matmul(input, operand, bias=bias, out_dtype=None if input.dtype is own.dtype else input.dtype)
 
@@ -78,7 +78,7 @@ class Layer(nn.Module):
     def weight(self) -> Any:
         if self.operand is None:
             return self._parameters["weight"]
-        if is_tracing():
+        if is_tracing(self.stand_in):
             return self.plain_weight()
         return PreparedWeight.of(self, self.operand.shape[::-1] if self.transposed else self.operand.shape)
 
