@@ -10,7 +10,7 @@ from tilery.catalog import Instruction, Target
 from tilery.catalog.models import model
 
 _VECTOR_REGISTER = {"x86": r"%[txyz]mm(\d+)", "arm": r"\b[vq](\d+)\b"}
-_SPILL = re.compile(r"\b(Spill|Reload)\b")
+_SPILL = re.compile(r"^(?!.* 8-byte).*\b(Spill|Reload)\b")  # of vector registers: a CPU's pointers cost little
 
 
 @dataclass(frozen=True)
