@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
     width: int  # its columns
     depth: int  # how much of K one round of its loop takes
     panels: Panels  # of B as the tile reads it, on the packed and staged paths
-    least_strips: int  # 1 if one tile's height may be all the rows, else 2 or more
+    least_strips: int  # how many strips usually share a block of B, at the least or more
     row_unit: int  # heights are multiples of this, and A is padded to one
     integer_block: int = 0  # on the coded path with an integer instruction, how much of K shares its scales
     digits: int = 1  # how many rows of bytes each row of A then becomes

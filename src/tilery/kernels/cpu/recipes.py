@@ -57,7 +57,7 @@ def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int 
         width=width,
         depth=depth,
         panels=panels,
-        least_strips=2 if path == "staged" or (path == "packed" and m > tallest) else 1,
+        least_strips=_least_strips(m, tallest, path),
         row_unit=row_unit,
         integer_block=b.coding.format.block if b.coding and instruction.a.format.is_integer else 0,
         digits=digits,
@@ -111,6 +111,12 @@ def _check_tile(tallest: int, width: int, path: Path, instruction: Instruction, 
             f"a {tallest}x{width} tile needs {needed} vector registers with {instruction.name}, "
             f"but {target.name} has {target.registers}"
         )
+
+
+def _least_strips(m: int, tallest: int, path: Path) -> int:
+    if path == "packed" and m > tallest:
+        return 8 if m >= 16 * tallest else 2
+    return 2 if path == "staged" else 1
 
 
 def _heights(m: int, tallest: int, unit: int) -> tuple[int, ...]:
