@@ -101,7 +101,7 @@ def _nvidia(record: Instruction, target: Target) -> Model:
         return Model("aligned", block, evidence, bits, lowest=(4 if record.result.format is f16 else -108) - bits)
 
     if record.blocks > 1:
-        return aligned(4, 23, CAPTURED if version == 75 else STATED)
+        return aligned(4, 23, PUBLISHED if version == 75 else STATED)  # Volta's rule
     if record.scale_a and record.a.pitch == 4:
         return Model("aligned", 64, PUBLISHED, 35, group=16, lowest=-139)
     if size == 1 and version == 89:
