@@ -13,6 +13,8 @@ KIB = 1024
 
 # What each CPU thread may use for staged blocks and partial sums. Untouched pages cost nothing.
 CPU_SCRATCH = 8 * KIB * KIB
+# Registers of sums that a CDNA lane keeps among its 256 VGPRs. If it has more, they all go to its 256 AGPRs.
+MOST_VGPR_SUMS = 192
 
 
 @dataclass(frozen=True, eq=False)

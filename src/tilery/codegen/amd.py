@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from tilery.catalog.targets import MOST_VGPR_SUMS
 from tilery.codegen.writer import Operand, Writer, llvm_type, vector_type
-from tilery.ir import Block, Op, Value
+from tilery.ir import Block, Function, Op, Value
 
 # The last word of a buffer descriptor for plain bytes: a 32-bit format, and on RDNA the raw kind of range check.
 _RAW_BUFFER = {"cdna": 0x00020000, "rdna": 0x31004000}
@@ -107,3 +108,33 @@ def might_sink(block: Block, is_loop: bool) -> set[Op]:
 def hold(out: Writer, result: Operand) -> None:
     """A use that no branch guards."""
     out.do(f'call void asm sideeffect "", "v"({result})')
+
+
+def _is_sum(value: Value) -> bool:
+    """Whether a matrix instruction made it, perhaps inside a loop or branch."""
+    op = value.source
+    if op is None or op.body is None:
+        return op is not None and op.name == "mma"
+    return _is_sum(op.body.yields[op.results.index(value) - len(op.results)])
+
+
+def uses_agprs(function: Function) -> bool:
+    """Whether sums live in CDNA's second register file. If it may choose, LLVM copies them to and fro in loops."""
+    family = function.target.features[0]
+    if family == "cdna1" or not family.startswith("cdna"):
+        return family == "cdna1"
+    carried = ([each.type for each in op.results if _is_sum(each)] for op in function.body.walk() if op.body)
+    return any(sum(format.bits * width for format, width in types) > 32 * MOST_VGPR_SUMS for types in carried)
+
+
+def pin_sums(out: Writer, block: Block) -> dict[Value, Operand]:
+    """Have a branch read sums from their AGPRs itself, and give what they were called before.
+
+    Otherwise LLVM moves each branch's reads out of the loop around them, and all the sums need VGPRs at once.
+    """
+    made = {result for op in block.ops for result in op.results}
+    read = (each for op in block.ops if op.name in ("shuffle", "store") for each in op.operands)
+    before = {each: out[each] for each in read if each not in made and _is_sum(each)}
+    for value, held in before.items():
+        out.operands[value] = out.let(held.type, f'call {held.type} asm sideeffect "", "=a,0"({held})')
+    return before

@@ -21,6 +21,7 @@ def to_llvm(function: Function) -> str:
     target = function.target
     platform = platforms.PLATFORMS[target.architecture]
     out = Writer(target)
+    out.uses_agprs = amd.uses_agprs(function)
     if function.is_kernel and target.is_cpu:
         params = _emit_cpu_kernel(out, function)
     else:
@@ -45,7 +46,7 @@ def to_llvm(function: Function) -> str:
         f"  ret {result}".rstrip(),
         "}",
     ]
-    lines += [*out.module.values(), f"attributes #0 = {{ {platforms.attributes(function, out.ptx_version)} }}"]
+    lines += [*out.module.values(), f"attributes #0 = {{ {platforms.attributes(function, out.ptx_version, out.uses_agprs)} }}"]
     return "\n".join([*lines, *platforms.module_flags(target), ""])
 
 
@@ -132,7 +133,9 @@ def _when(out: Writer, op: Op) -> None:
     before, then, after = out.label, out.fresh("then"), out.fresh("after")
     out.do(f"br {out[op.operands[0]]}, label %{then}, label %{after}")
     out.start(then)
+    outside = amd.pin_sums(out, op.body) if out.uses_agprs else {}
     _emit_block(out, op.body)
+    out.operands.update(outside)
     out.do(f"br label %{after}")
     _join(out, op, before, after)
 

@@ -25,6 +25,8 @@ def _llvm() -> Any:
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    # Only AMD's back end reads this. It would split each sum that a loop carries, and then keep it in the wrong file.
+    binding.set_option("tilery", "-amdgpu-codegenprepare-break-large-phis=false")
     return binding
 
 

@@ -26,6 +26,11 @@ PLATFORMS = {
         "nvptx64-nvidia-cuda", "ptx_kernel ", "llvm.nvvm.read.ptx.sreg.ctaid.x", "llvm.nvvm.read.ptx.sreg.tid.x"
     ),
 }
+# What a launch need not set up. LLVM's middle end would find these out, but it does not run.
+_UNUSED_ON_AMD = (
+    "implicitarg-ptr", "dispatch-ptr", "dispatch-id", "queue-ptr", "lds-kernel-id", "flat-scratch-init",
+    "workgroup-id-y", "workgroup-id-z", "workitem-id-y", "workitem-id-z",
+)  # fmt: skip
 _FIRST_PTX = {
     "sm_75": 65,
     "sm_80": 70,
@@ -60,14 +65,15 @@ def scratch_memory(function: Function) -> str:
     return f"@{SCRATCH} = internal addrspace(3) global [{function.scratch_bytes} x i8] undef, align 1024"
 
 
-def attributes(function: Function, ptx_version: int) -> str:
+def attributes(function: Function, ptx_version: int, uses_agprs: bool) -> str:
     target, threads = function.target, function.threads
     if target.is_cpu:
         bits = target.vector_bytes * 8
         return f'nounwind "tune-cpu"="{target.processor}" "prefer-vector-width"="{bits}"'
     if target.architecture == "amd":
-        plain = ' "amdgpu-agpr-alloc"="0"' if target.tuple_alignment == 2 else ""
-        return f'nounwind convergent "amdgpu-flat-work-group-size"="{threads},{threads}"{plain}'
+        unused = " ".join(f'"amdgpu-no-{name}"' for name in _UNUSED_ON_AMD)
+        agprs = "" if uses_agprs else ' "amdgpu-agpr-alloc"="0"'
+        return f'nounwind convergent "amdgpu-flat-work-group-size"="{threads},{threads}" {unused}{agprs}'
     # An old driver refuses newer PTX, so a kernel asks for no more than its target and its instructions need.
     version = max(ptx_version, _FIRST_PTX[target.processor])
     # Without a fixed count at entry, ptxas ignores setmaxnreg.

@@ -73,6 +73,7 @@ class Writer:
         self.ptx_version = 0  # the newest that an instruction has needed
         self.types: dict[str, str] = {}  # named types, which must come before their uses
         self.tensor_maps: dict[tuple[Value, Any], str] = {}  # the parameter that holds each
+        self.uses_agprs = False
         self._count = 0
 
     def __getitem__(self, value: Value) -> Operand:

@@ -39,18 +39,22 @@ def _power_above(number: int) -> int:
 
 
 def _largest(target: Target, engine: GpuEngine, sources: tuple[Source, Source]) -> Tiling:
-    """Eight waves, each with half of its registers in sums. Scales, decoding and narrow loads need some of those."""
+    """Half of each lane's registers hold sums. Scales, decoding and narrow loads need some of those."""
     each = engine.instruction
     scaled = sum(bool(block_scales(side.stored)) for side in engine.sides) if engine.block else 0
     converts = any(
-        source.is_slow or source.bits != side.format.bits or side.shift
+        source.is_slow or source.bits != side.format.bits or side.stored.element is not side.format
         for side, source in zip(engine.sides, sources, strict=True)
     )
-    # gfx908's sums can only leave their own registers through the others, of which there would be too few.
-    registers = 128 >> max(scaled, converts or "cdna1" in target.features)
+    family, is_plain = target.features[0], not (scaled or converts)
+    registers, waves = 128 >> max(scaled, converts), (2, 4)
+    if is_plain and family in ("cdna3", "cdna4") and each.c.registers == 4:
+        registers, waves = 256, (2, 2)  # the same block, with a third fewer reads of shared memory
+    elif is_plain and family.startswith("rdna") and target.wave == 32:
+        waves = 4, 4
     tiles = max(registers // each.c.registers, 1)
     across = min(tiles, 1 << ((tiles * each.m // each.n).bit_length() - 1) // 2)
-    return Tiling(target, engine, 2, 4, 1, tiles // across, across)
+    return Tiling(target, engine, *waves, 1, tiles // across, across)
 
 
 def _narrowed(tiling: Tiling, axis: int) -> Tiling:
@@ -72,7 +76,7 @@ def _for_shape(tiling: Tiling, problem: Problem) -> Tiling:
 
 def _with_depth(tiling: Tiling, problem: Problem, given: dict[str, int]) -> Tiling:
     engine, k = tiling.engine, tiling.engine.instruction.k
-    line = 8 * _LINE // max(engine.a.pitch, engine.b.pitch)
+    line = min(8 * _LINE // max(engine.a.pitch, engine.b.pitch), (4 if tiling.target.wave == 32 else 8) * k)
     tiling = tiling._replace(
         tiles_k=given.get("tiles_k") or max(min(line, _power_above(problem.k)) // k, least_tiles_k(engine))
     )

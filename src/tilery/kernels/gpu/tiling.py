@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilery.catalog import Target
+from tilery.catalog.targets import MOST_VGPR_SUMS
 from tilery.kernels.gpu.engines import GpuEngine
 from tilery.kernels.gpu.memory import WIDEST_WAVE
 from tilery.kernels.gpu.words import WIDEST
@@ -89,9 +90,12 @@ class Tiling(NamedTuple):
         a, b = each.a.registers, each.b.registers
         loaded = sum(rows * side.stored.element.bytes for rows, side in zip(self.block, sides, strict=True))
         staged = self.stage_bytes(0) + self.stage_bytes(1) if each.scale_a else loaded * self.depth
+        # One operand's tiles stay while the other's pass by, unless a block's sums must all be made first.
+        held = min(self.tiles_m * a + b, self.tiles_n * b + a)
+        operands = (self.tiles_m * a + self.tiles_n * b if self.engine.block else held) * self.step // each.k
         return {
             "sums": self.tiles_m * self.tiles_n * each.c.registers,
-            "operands": min(self.tiles_m * a + b, self.tiles_n * b + a) * self.step // each.k,
+            "operands": operands,
             "loads in flight": ceil_div(staged, 4 * self.threads),
             "addresses": _SPARE_REGISTERS,
         }
@@ -101,7 +105,8 @@ class Tiling(NamedTuple):
         target = self.target
         # RDNA spreads a workgroup over two compute units. Waves are dealt to four SIMDs.
         file_bytes = target.register_file_bytes * (2 if target.features[0].startswith("rdna") else 1)
-        return min(target.registers, file_bytes // (4 * target.wave * max(self.waves, 4)))
+        has_agprs = "cdna1" in target.features or (self.registers["sums"] > MOST_VGPR_SUMS and not self.engine.block)
+        return min(target.registers, 512 if has_agprs else 256, file_bytes // (4 * target.wave * max(self.waves, 4)))
 
     @property
     def spare_registers(self) -> int:
