@@ -45,3 +45,14 @@ def plans(monkeypatch):
     call.prepare.cache_clear()
     yield made
     call.prepare.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def linker():
+    """For tests of AMD code objects. The `test` extra brings a linker, so CI fails without one."""
+    try:
+        assert tilery.compile_matmul("gfx942", 1, 1, 1, a="f16").binary
+    except tilery.TileryError as error:
+        if "was not found" not in str(error) or os.environ.get("TILERY_REQUIRE_REFERENCE"):
+            raise
+        pytest.skip(str(error))

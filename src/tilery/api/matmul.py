@@ -60,6 +60,10 @@ def matmul(
         from tilery.api.torch_operators import traced_matmul
 
         return traced_matmul(a, b, bias, activation, out, out_dtype, precision)
+    elif emulate is None and (getattr(a, "is_cuda", False) or getattr(b, "is_cuda", False)):
+        from tilery.api.on_gpu import matmul_on_gpu
+
+        return matmul_on_gpu(a, b, bias, activation, out, out_dtype, precision, schedule)
     else:
         a_signature, a, _a_owner = inspect(a, "a")
     if type(b) is ndarray and out is None:

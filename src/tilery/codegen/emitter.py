@@ -46,7 +46,10 @@ def to_llvm(function: Function) -> str:
         f"  ret {result}".rstrip(),
         "}",
     ]
-    lines += [*out.module.values(), f"attributes #0 = {{ {platforms.attributes(function, out.ptx_version, out.uses_agprs)} }}"]
+    lines += [
+        *out.module.values(),
+        f"attributes #0 = {{ {platforms.attributes(function, out.ptx_version, out.uses_agprs)} }}",
+    ]
     return "\n".join([*lines, *platforms.module_flags(target), ""])
 
 

@@ -93,7 +93,9 @@ def inspect(value: Any, name: str) -> tuple[Signature, int, object]:
     if type(value) is np.ndarray:
         return (value.dtype, value.shape, value.strides), address_of(value), value
     if is_tensor(value):
-        return _inspect_tensor(value, name)
+        if not value.is_cpu:
+            raise TileryError(f"{name} is on {value.device}, where this needs it on the CPU; pass {name}.cpu()")
+        return inspect_tensor(value, name)
     if isinstance(value, Prepared):
         return value.operand
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
@@ -108,9 +110,7 @@ def inspect(value: Any, name: str) -> tuple[Signature, int, object]:
     raise TileryError(f"{name} must be a NumPy array, a PyTorch tensor or a DLPack array, not {type(value).__name__}")
 
 
-def _inspect_tensor(tensor: Any, name: str) -> tuple[Signature, int, object]:
-    if not tensor.is_cpu:
-        raise TileryError(f"{name} is on {tensor.device}, and Tilery runs only on the CPU so far; pass {name}.cpu()")
+def inspect_tensor(tensor: Any, name: str) -> tuple[Signature, int, object]:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise TileryError(f"{name} requires gradients, which Tilery does not compute; use torch.no_grad() or .detach()")
     if tensor.is_neg():

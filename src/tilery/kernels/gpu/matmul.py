@@ -137,3 +137,5 @@ class _Pipeline:
                 for axis, (feed, count) in enumerate(zip(self.feeds, self.tiling.tiles, strict=True))
             )
             self.sums.add(a, b, self.scales, fetched, step)
+            if self.tiling.engine.block:
+                tl.keep_order()  # two blocks' sums at once would spill

@@ -1,0 +1,112 @@
+"""A plan's kernel on a real GPU, and the small known product that it must get right before it is trusted."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilery import codegen
+from tilery.api import plane_codec, shapes
+from tilery.api.gpu_operands import GpuForm, GpuQuantized
+from tilery.api.plane_codec import Parts
+from tilery.catalog import Instruction
+from tilery.errors import TileryError
+from tilery.formats import Format, u8
+from tilery.kernels.codes import is_coded
+from tilery.kernels.gpu import matmul
+from tilery.kernels.gpu.plan import Plan, plan
+from tilery.kernels.gpu.schedule import GpuSchedule
+from tilery.kernels.problem import Storage
+from tilery.runtime import arrays
+from tilery.runtime import cache as disk
+from tilery.runtime.hip_device import Device
+from tilery.scaled_formats import unscaled
+
+_M, _N, _K = 72, 136, 800  # ragged, and several slices deep on every chip
+_PASSED = b"passed"
+
+
+class Launcher:
+    def __init__(self, device: Device, chosen: Plan) -> None:
+        self._device, self._threads = device, chosen.tiling.threads
+        self._launches, self._workspace_bytes = chosen.launches, chosen.workspace_bytes
+        description = f"gpu matmul {chosen!r}"
+        if (code := disk.read(description)) is None:
+            code = codegen.to_binary(codegen.to_llvm(matmul.trace(chosen)), device.target)
+            disk.write(description, code)
+        self._kernel = device.load(code, "matmul")
+
+    def __call__(self, *addresses: int) -> None:
+        """With those of a, b, out and any bias."""
+        # PyTorch hands freed memory only to later work on the same stream, so the workspace can go at once.
+        workspace = [self._device.empty((self._workspace_bytes,), u8)] if self._workspace_bytes else []
+        stream = self._device.stream().cuda_stream
+        for programs, numbers in self._launches:
+            arguments = *addresses, *(each.data_ptr() for each in workspace), *numbers.values()
+            self._kernel.launch(programs, self._threads, stream, arguments)
+
+
+def trusted_launcher(device: Device, chosen: Plan) -> Launcher:
+    problem = chosen.problem
+    a, b = (
+        Storage(matrix.format, "rows" if source.step is None else "columns", None, matrix.coding)
+        for matrix, source in zip((problem.a, problem.b), chosen.sources, strict=True)
+    )
+    _require_known_answer(device, chosen.tiling.engine.instruction, a, b, problem.precision)
+    return Launcher(device, chosen)
+
+
+@cache
+def _require_known_answer(device: Device, instruction: Instruction, a: Storage, b: Storage, precision: str) -> None:
+    """Once for each family of kernels. Only a pass is remembered, here and on disk."""
+    description = f"known answer {device.description} {instruction!r} {a!r} {b!r} {precision}"
+    if disk.read(description) == _PASSED:
+        return
+    device.require_not_capturing("the first product of its kind checks a known answer")
+    rng, sums = np.random.default_rng(0), instruction.c.format
+    (left, a_form, a_memory, x), (right, b_form, b_memory, y) = _sample(rng, a, True), _sample(rng, b, False)
+    problem = shapes.to_problem(left, right, arrays.contiguous(sums, (_M, _N)), None, (a_form, b_form))
+    chosen = plan(problem._replace(precision=precision), device.target, GpuSchedule(instruction.name))
+    tensors = device.upload(a_memory), device.upload(b_memory), device.empty((_M, _N), sums).fill_(-1)
+    Launcher(device, chosen)(*(each.data_ptr() for each in tensors))
+    # Every sum is a small integer. gfx11 may still be out by a last bit.
+    wrong = ~(np.abs(np.asarray(tensors[2].cpu()) - x.T @ y) < 0.25)
+    if wrong.any():
+        raise TileryError(
+            f"{device.description} got {wrong.sum()} of {wrong.size} elements of a known product wrong with "
+            f"{instruction.name}, so Tilery will not use it; multiply on the CPU, and please report this"
+        )
+    disk.write(description, _PASSED)
+
+
+def _small_integers(rng: np.random.Generator, format: Format, shape: tuple[int, int], choices: list[int]) -> Any:
+    """As stored, and as numbers."""
+    kept = [each for each in choices if each >= format.min and (not is_coded(format) or each in format.values())]
+    picked = rng.integers(len(kept), size=shape)
+    if is_coded(format):
+        return np.array([format.values().index(each) for each in kept], np.uint8)[picked], np.array(kept)[picked]
+    return np.array(kept).astype(arrays.numpy_dtype(format))[picked], np.array(kept)[picked]
+
+
+def _sample(
+    rng: np.random.Generator, storage: Storage, is_left: bool
+) -> tuple[arrays.Array, GpuForm | None, NDArray[Any], NDArray[Any]]:
+    """An operand that is stored as `storage` says: its description, its memory, and its values as K x outer."""
+    format, outer = storage.coding.format if storage.coding else unscaled(storage.format), _M if is_left else _N
+    stored, values = _small_integers(rng, format.element, (_K, outer), [-2, -1, 0, 1, 2, 3])
+    shape = (outer, _K) if is_left else (_K, outer)
+    if storage.coding:
+        counts = (-(-_K // level.span) if level.span else 1 for level in format.levels)
+        levels = [
+            _small_integers(rng, level.format, (count, outer), [1] if level.divides else [1, 2])[0]
+            for level, count in zip(format.levels, counts, strict=True)
+        ]
+        parts, form = Parts(stored.view(np.uint8), levels), GpuForm.of(format, shape, is_left)
+        memory = GpuQuantized(form, lambda *_: parts).memory
+        return form.array(), form, memory, plane_codec.values(parts, format).astype(np.float64)
+    stored = np.ascontiguousarray(stored.T).T if storage.order == "rows" else stored
+    strides = stored.strides[::-1] if is_left else stored.strides
+    return arrays.Array(format.element, shape, strides), None, stored.ravel("K"), values.astype(np.float64)
