@@ -149,5 +149,5 @@ class MockGpu:
             arguments.append(value)
         emulator.run(function, arguments, programs)
         if self.miscalculates:
-            arguments[2].array[:4] = 0xFF
+            ctypes.memset(c_void_p.from_address(parameters[2]).value, 0xFF, 4)
         self.launches.append(stream or 0)

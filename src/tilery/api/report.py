@@ -75,6 +75,8 @@ def measure(
     if registers is not None:
         spills = sum(bool(_SPILL.search(line)) for line in loop)
     mix = Counter(line.split()[line.startswith("@")] for line in loop)
+    if spilled := re.search(r"\.private_segment_fixed_size:\s+([1-9]\d*)", assembly):
+        notes = [*notes, f"Each lane spills {spilled[1]} bytes to memory, which is slow; use fewer tiles."]
     if instruction.arithmetic:
         notes = [*notes, f"{instruction.name} {instruction.arithmetic}."]
     if not (arithmetic := model(instruction, target)).bit_verified:
