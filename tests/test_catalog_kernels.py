@@ -327,7 +327,7 @@ def test_a_matmul_of_any_types_compiles_or_is_refused(target):
             matmul = tilery.compile_matmul(target, 64, 64, 64, a=a, b=b)
         except TileryError:
             continue
-        assert matmul.engine.instruction.is_plain
+        assert matmul.engine.instruction.is_plain or matmul.engine.instruction.unit == "warpgroup"
         assert matmul.engine.instruction.name in matmul.asm
         compiled.add(a)
     assert compiled >= {"f16", "i8"}

@@ -18,13 +18,11 @@ from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import Format, i32
 from tilery.ir import Function, format_function
+from tilery.kernels import choice
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import matmul
 from tilery.kernels.cpu.schedule import Schedule
-from tilery.kernels.gpu import matmul as gpu_matmul
-from tilery.kernels.gpu import plan as gpu_plan
 from tilery.kernels.gpu.engines import GpuEngine
-from tilery.kernels.gpu.notes import notes
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.problem import Problem
 from tilery.kernels.selection import Engine
@@ -166,10 +164,8 @@ def _for_gpu(problem: Problem, target: Target, instruction: str | None, schedule
     if instruction and (schedule.instruction or instruction).lower() != instruction:
         raise TileryError(f"instruction is {instruction}, but the schedule's is {schedule.instruction}; give one")
     schedule = replace(schedule, instruction=instruction or schedule.instruction)
-    chosen = gpu_plan.plan(problem, target, schedule)
-    tiling: dict[str, int | str] = {**chosen.tiling.counts, "programs": chosen.launches[0].programs}
-    why = list(notes(chosen, named=bool(schedule.instruction)))
-    return CompiledMatmul(gpu_matmul.trace(chosen), chosen.tiling.engine, tiling, why)
+    chosen = choice.plan(problem, target, schedule)
+    return CompiledMatmul(choice.trace(chosen), *choice.describe(chosen, named=bool(schedule.instruction)))
 
 
 def _why(problem: Problem, engine: Engine, named: str | None) -> list[str]:

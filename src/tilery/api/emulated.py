@@ -21,9 +21,8 @@ from tilery.emulator import Buffer
 from tilery.emulator.buffers import Role
 from tilery.errors import TileryError
 from tilery.formats import u8
+from tilery.kernels import choice
 from tilery.kernels.cpu import matmul, schedule
-from tilery.kernels.gpu import matmul as gpu_matmul
-from tilery.kernels.gpu import plan as gpu_plan
 from tilery.kernels.problem import Problem
 from tilery.runtime import arrays
 from tilery.runtime.arrays import Array
@@ -90,7 +89,7 @@ class EmulatedCall(Call):
 
     def _on_gpu(self, problem: Problem, buffers: dict[str, Buffer], products: int) -> None:
         problem = problem.at({name: address_of(buffer.array) for name, buffer in buffers.items()})
-        plan = gpu_plan.plan(problem, self.target, options.for_gpu(self.wanted, self.target))
+        plan = choice.plan(problem, self.target, options.for_gpu(self.wanted, self.target))
         function = _gpu_kernel(plan)
         buffers["workspace"] = Buffer(np.zeros(plan.workspace_bytes, np.uint8), "workspace", aligned=True)
         for programs, numbers in plan.launches:
@@ -105,7 +104,7 @@ class EmulatedCall(Call):
 
 
 _cpu_kernel = lru_cache(maxsize=16)(matmul.trace)
-_gpu_kernel = lru_cache(maxsize=16)(gpu_matmul.trace)
+_gpu_kernel = lru_cache(maxsize=16)(choice.trace)
 
 
 def _buffer(given: Any, array: Array, form: Form | None, role: Role) -> Buffer:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from tilery.catalog import Instruction, Target
 from tilery.catalog.models import model
+from tilery.codegen import run_ptxas
+from tilery.errors import TileryError
 
 _VECTOR_REGISTER = {"x86": r"%[txyz]mm(\d+)", "arm": r"\b[vq](\d+)\b"}
 _SPILL = re.compile(r"^(?!.* 8-byte).*\b(Spill|Reload)\b")  # of vector registers: a CPU's pointers cost little
@@ -20,18 +22,19 @@ class Report:
     shape: tuple[int, int, int]  # the instruction's M, N and K
     schedule: dict[str, int | str]
     registers: int | None  # None where a later tool allocates them
-    spills: int | None  # in the main loop
+    spills: int | None  # in the main loop; on NVIDIA, words stored and reloaded anywhere
     shared_memory: int  # bytes; a thread's scratch memory on a CPU
     main_loop: dict[str, int]  # how often each mnemonic appears
     notes: tuple[str, ...]
 
     def __str__(self) -> str:
+        where = "kernel" if self.target.startswith("sm_") else "main loop"
         rows = {
             "target": self.target,
             "instruction": f"{self.instruction} ({'x'.join(map(str, self.shape))})",
             "schedule": ", ".join(f"{name} {value}" for name, value in self.schedule.items()),
             "registers": "allocated by ptxas" if self.registers is None else self.registers,
-            "spills": "decided by ptxas" if self.spills is None else f"{self.spills} in the main loop",
+            "spills": "decided by ptxas" if self.spills is None else f"{self.spills} in the {where}",
             "shared memory": f"{self.shared_memory} bytes",
             "main loop": ", ".join(f"{count} {name}" for name, count in self.main_loop.items()),
         }
@@ -58,6 +61,17 @@ def main_loop(assembly: str, mnemonic: str) -> list[str]:
     return [line for line in body if re.match(r"(@!?%\w+\s+)?[a-z][\w.]*(\s|$)", line)]
 
 
+def _from_ptxas(ptx: str, target: Target) -> tuple[int | None, int | None, list[str]]:
+    """PTX has as many registers as it likes. Only ptxas knows what the chip will run."""
+    try:
+        log = run_ptxas(ptx, target)[1]
+    except TileryError as error:
+        return None, None, [f"Registers and spills are unknown: {error}"]
+    registers, spilled = re.findall(r"Used (\d+) registers", log), re.findall(r"(\d+) bytes spill", log)
+    warnings = [f"ptxas says: {line.partition(': ')[2]}" for line in log.splitlines() if re.search("Loss|warn", line)]
+    return int(registers[0]), sum(map(int, spilled)) // 4, warnings
+
+
 def measure(
     assembly: str,
     target: Target,
@@ -72,7 +86,10 @@ def measure(
         registers = len(set(re.findall(_VECTOR_REGISTER[target.architecture], "\n".join(loop))))
     elif found := re.search(r"\.vgpr_count:\s+(\d+)", assembly):
         registers = int(found[1])
-    if registers is not None:
+    if target.architecture == "nvidia":
+        registers, spills, said = _from_ptxas(assembly, target)
+        notes = [*notes, *said]
+    elif registers is not None:
         spills = sum(bool(_SPILL.search(line)) for line in loop)
     mix = Counter(line.split()[line.startswith("@")] for line in loop)
     if spilled := re.search(r"\.private_segment_fixed_size:\s+([1-9]\d*)", assembly):

@@ -4,7 +4,7 @@ from functools import cache
 
 from tilery.catalog import modifiers
 from tilery.catalog.operands import Fragment, fragment
-from tilery.catalog.records import Modifier
+from tilery.catalog.records import Instruction, Intrinsic, Modifier
 from tilery.formats import Format, u4
 from tilery.layout import Layout
 
@@ -42,6 +42,19 @@ def metadata(a: Fragment) -> tuple[Fragment, Modifier]:
     else:
         layout = Layout.of((rows, 8), lane=[(2, 1, 4), (2, 0, 0), *rest], element=[(4, 1, 1), (2, 0, 8)])
     return Fragment(u4, layout, "words", a.span), modifiers.lane_selector("selector", "index", groups // 4)
+
+
+@cache
+def lane_products(each: Format) -> Instruction:
+    """One plain fused multiply-add in every lane, seen as a 4x8 outer product: for what no tensor core does exactly.
+
+    It is no matrix instruction, so the catalog does not list it.
+    """
+    a = Layout.of((4, 1), lane=[(8, 0, 0), (4, 0, 1)])
+    b = Layout.of((1, 8), lane=[(8, 1, 1), (4, 1, 0)])
+    c = Layout.of((4, 8), lane=[(8, 1, 1), (4, 0, 1)])
+    intrinsic = Intrinsic(f"llvm.fma.{each}", tuple((name, piece(each)) for name in "abc"), piece(each))
+    return Instruction(f"fma.rn.{each}", Fragment(each, a), Fragment(each, b), Fragment(each, c), ("sm_75",), intrinsic)
 
 
 def spelled(format: Format) -> str:

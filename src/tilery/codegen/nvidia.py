@@ -67,6 +67,11 @@ def _load_matrices(out: Writer, op: Op) -> Operand:
     return words if count == 1 else _vector(out, op.results[0].type, words)
 
 
+def _fma_pairs(out: Writer, op: Op) -> Operand:
+    inputs = ", ".join(str(out[each]) for each in op.operands)
+    return out.let("i32", f'call i32 asm "fma.rn.{op.detail}x2 $0, $1, $2, $3;", "=r,r,r,r"({inputs})')
+
+
 def _copy_async(out: Writer, op: Op) -> None:
     inputs = [_shared(out, op), _address(out, out[op.operands[1]], 1, "i64")]
     for count in op.operands[2:]:
@@ -140,6 +145,7 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "scratch_address": lambda out, op: out.cast("zext", _shared(out, op), "i64"),
     "stop": _plain(65, "exit;"),
     "load_matrices": _load_matrices,
+    "fma_pairs": _fma_pairs,
     "copy_async": _copy_async,
     "copy_commit": _plain(70, "cp.async.commit_group;"),
     "copy_wait": _plain(70, "cp.async.wait_group {};"),

@@ -76,10 +76,11 @@ def attributes(function: Function, ptx_version: int, uses_agprs: bool) -> str:
         return f'nounwind convergent "amdgpu-flat-work-group-size"="{threads},{threads}" {unused}{agprs}'
     # An old driver refuses newer PTX, so a kernel asks for no more than its target and its instructions need.
     version = max(ptx_version, _FIRST_PTX[target.processor])
+    bounds = f'"nvvm.reqntid"="{threads}" "nvvm.minctasm"="1"'  # or ptxas may spill, to fit more workgroups
     # Without a fixed count at entry, ptxas ignores setmaxnreg.
     trades = any(op.name in ("release_registers", "claim_registers") for op in function.body.walk())
     registers = f' "nvvm.maxnreg"="{first_registers(function)}"' * trades
-    return f'nounwind convergent "nvvm.reqntid"="{threads}"{registers} "target-features"="+ptx{version}"'
+    return f'nounwind convergent {bounds}{registers} "target-features"="+ptx{version}"'
 
 
 def module_features(text: str, target: Target) -> str:

@@ -94,10 +94,21 @@ def _fma(*operands: Lanes) -> Lanes:
     return a
 
 
+def _fma_pairs(format: Format, *words: Lanes) -> Lanes:
+    a, b, c = (_convert(format, f64, reinterpreted(each, np.uint16)) for each in words)
+    product = a * b  # exact
+    total = product + c
+    # The sum's own error, by Knuth's two-sum. Stepping toward it keeps a second rounding off any false tie.
+    lost = np.nan_to_num((product - (total - (total - product))) + (c - (total - product)), posinf=0, neginf=0)
+    odd = np.where((lost != 0) & (total.view(np.uint64) % 2 == 0), np.nextafter(total, lost * np.inf), total)
+    return np.where(np.isnan(total), np.uint16(0x7FFF), _convert(f64, format, odd)).view(np.uint32)
+
+
 CASES: dict[str, Callable[[Op], Case]] = {
     **dict.fromkeys(_PLAIN, lambda op: _PLAIN[op.name]),
     "div": lambda op: np.divide if op.results[0].type.format in (f32, f64) else np.floor_divide,
     "fma": lambda _: _fma,
+    "fma_pairs": lambda op: partial(_fma_pairs, op.detail),
     "compare": lambda op: _PREDICATES[op.detail],
     "convert": lambda op: partial(_convert, op.operands[0].type.format, op.detail),
     "bitcast": lambda op: partial(reinterpreted, dtype=dtype_of(op.detail)),

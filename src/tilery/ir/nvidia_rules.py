@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilery.catalog import Instruction
 from tilery.errors import TileryError
-from tilery.formats import Format, boolean, f32, i32, i64, pointer, u32, u64
+from tilery.formats import Format, bf16, boolean, f16, f32, i32, i64, pointer, u32, u64
 from tilery.ir.nodes import Function, Op, Type
 
 Types = Sequence[Type]
@@ -88,6 +88,11 @@ def _load_matrices(types: Types, detail: tuple[int, bool]) -> Type:
     return Type(u32, detail[0])
 
 
+def _fma_pairs(types: Types, format: Format) -> Type:
+    _need(list(types) == [Type(u32)] * 3 and format in (f16, bf16), "three u32, each two f16 or two bf16")
+    return types[0]
+
+
 def _copy_async(types: Types, size: int) -> None:
     _need(list(types) in ([_POINTER] * 2, [_POINTER, _POINTER, _INDEX]), "two pointers and an optional i64 count")
     _need(size in (4, 8, 16), "a size of 4, 8 or 16 bytes")
@@ -130,6 +135,7 @@ _BY_FEATURE: dict[str, dict[str, Callable[[Types, Any], Type | None]]] = {
         "load_matrices": _load_matrices,
     },
     "sm_80": {
+        "fma_pairs": _fma_pairs,  # in each half of a word, rounded once, with subnormals
         # To scratch from global memory. With a count, only that many bytes are read, and the rest become zero.
         "copy_async": _copy_async,
         "copy_commit": _effect(),  # closes this lane's group of copies

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilery.catalog import Instruction
 from tilery.catalog.nvidia import quads
 from tilery.errors import TileryError
-from tilery.formats import boolean, u64
+from tilery.formats import Format, boolean, u64
 from tilery.ir import Type, constant
 from tilery.ir.nvidia_rules import TensorMap, Wgmma
 from tilery.lang.context import builder
@@ -13,9 +13,9 @@ from tilery.lang.tile import Index, Tile, scalar, wrap
 from tilery.layout import Layout
 
 __all__ = [
-    "TensorMap", "claim_registers", "copy_async", "copy_commit", "copy_wait", "descriptor", "load_matrices",
-    "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "proxy_fence", "release_registers", "stop", "tensor_load",
-    "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_read", "wgmma_wait", "wgmma_zeros",
+    "TensorMap", "claim_registers", "copy_async", "copy_commit", "copy_wait", "descriptor", "fma_pairs",
+    "load_matrices", "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "proxy_fence", "release_registers",
+    "stop", "tensor_load", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_read", "wgmma_wait", "wgmma_zeros",
 ]  # fmt: skip
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
@@ -29,6 +29,12 @@ def load_matrices(row: Tile, count: int = 4, transposed: bool = False) -> Tile:
     """
     words = builder().value("load_matrices", row.value, detail=(count, bool(transposed)))
     return Tile(Layout.of((32, count), lane=[(32, 0, 1)], element=[(count, 1, 1)]), [words])
+
+
+def fma_pairs(a: Tile, b: Tile, c: Tile, format: Format) -> Tile:
+    """a * b + c in both halves of u32 registers, as f16 or bf16. Each register is one word."""
+    registers = zip(a.values, b.relayout(a.layout).values, c.relayout(a.layout).values, strict=True)
+    return Tile(a.layout, [builder().value("fma_pairs", *each, detail=format) for each in registers])
 
 
 def copy_async(to: Tile, source: Tile, size: int, count: Index | None = None) -> None:

@@ -7,6 +7,7 @@ import struct
 from tilery import lang as tl
 from tilery.formats import Format, bf16, f16, f32, tf32
 from tilery.kernels import codes
+from tilery.kernels.gpu import pairs
 from tilery.kernels.gpu.engines import Side
 from tilery.kernels.gpu.words import pick, recast
 
@@ -18,6 +19,9 @@ def converted(stored: tl.Tile, side: Side, is_packed: bool) -> tl.Tile:
         return recast(stored, tl.u32)
     if side.shift:
         return recast(stored, tl.u32) ^ 0x80808080
+    if element is to and side.slot:  # sm_120 wants 6 bits at the bottom of a byte, and 4 bits two places up
+        spread = recast(_unpacked(stored, to.bits) if is_packed else stored, tl.u32)
+        return (spread & ((1 << to.bits) - 1) * 0x01010101) << 6 - to.bits
     if element is to:
         packed = stored if is_packed else _packed(recast(stored, tl.u32), to.bits)
         return recast(packed, tl.u32) if to.bits == 4 else pick([recast(packed, tl.u32)], [*range(6), 4, 5])
@@ -52,6 +56,8 @@ def _alternating(count: int) -> list[int]:
 def _values(stored: tl.Tile, element: Format, to: Format) -> tl.Tile:
     if element.bits == 4 and to.bits == 16 and tl.target().architecture == "amd":
         return _looked_up(stored, element, to)
+    if pairs.can_decode(element, to) and stored.shape[0] % 2 == 0:
+        return pairs.decoded(recast(recast(stored, tl.u8).to(tl.u16), tl.u32), element, to, 1)
     if to is tf32:
         return _rounded_to_tf32(codes.decode(stored, element, f32))
     if to is bf16 and bf16.holds(element):  # exact, so the upper half of an f32 is all of it

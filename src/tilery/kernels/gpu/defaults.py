@@ -6,6 +6,7 @@ from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.kernels.gpu.engines import GpuEngine, block_scales
 from tilery.kernels.gpu.memory import Source
+from tilery.kernels.gpu.nvidia_choices import is_crowded
 from tilery.kernels.gpu.tiling import Tiling, least_tiles_k
 from tilery.kernels.problem import Problem
 
@@ -22,8 +23,16 @@ def choose_tiling(
 ) -> Tiling:
     """The default, with the `given` counts in place of its own."""
     tiling = _for_shape(_largest(target, engine, sources), problem)
+    if _streams_weights(tiling, problem):
+        tiling = tiling._replace(waves_m=1, waves_n=1, tiles_m=min(tiling.waves_m * tiling.tiles_m, 4))
+        tiling = tiling._replace(tiles_n=_power_above(problem.n) // engine.b.rows or 1)
     tiling = _with_depth(_changed(tiling, given), problem, given)
     return _with_split(_fitted(tiling, given), problem, given)
+
+
+def _streams_weights(tiling: Tiling, problem: Problem) -> bool:
+    """Whether A is narrow weights, for few columns. Small workgroups then keep the most bytes in flight."""
+    return tiling.engine.a.pitch < tiling.engine.b.pitch and tiling.engine.decodes and problem.n <= FEW_ROWS
 
 
 def _changed(tiling: Tiling, counts: dict[str, int]) -> Tiling:
@@ -46,6 +55,7 @@ def _largest(target: Target, engine: GpuEngine, sources: tuple[Source, Source]) 
         source.is_slow or source.bits != side.format.bits or side.stored.element is not side.format
         for side, source in zip(engine.sides, sources, strict=True)
     )
+    converts = converts or is_crowded(engine, target, sources)
     family, is_plain = target.features[0], not (scaled or converts)
     registers, waves = 128 >> max(scaled, converts), (2, 4)
     if is_plain and family in ("cdna3", "cdna4") and each.c.registers == 4:
@@ -76,20 +86,27 @@ def _for_shape(tiling: Tiling, problem: Problem) -> Tiling:
 
 def _with_depth(tiling: Tiling, problem: Problem, given: dict[str, int]) -> Tiling:
     engine, k = tiling.engine, tiling.engine.instruction.k
-    line = min(8 * _LINE // max(engine.a.pitch, engine.b.pitch), (4 if tiling.target.wave == 32 else 8) * k)
+    line = 8 * _LINE // engine.pitch
+    if tiling.target.architecture == "amd":
+        line = min(line, (4 if tiling.target.wave == 32 else 8) * k)
+    elif not engine.is_matrix or (engine.copies and 3 * sum(tiling.block) * _LINE > tiling.target.scratch_bytes):
+        line //= 2  # for a shorter loop, or more stages
     tiling = tiling._replace(
         tiles_k=given.get("tiles_k") or max(min(line, _power_above(problem.k)) // k, least_tiles_k(engine))
     )
     # A block too small for four waves gives the others their own parts of K.
     while "waves_k" not in given and tiling.waves < 4 and _SLICES * tiling.depth <= problem.k:
         tiling = tiling._replace(waves_k=2 * tiling.waves_k)
+    if engine.copies and "stages" not in given:
+        fitting = tiling.target.scratch_bytes // (tiling.stage_bytes(0) + tiling.stage_bytes(1))
+        return tiling._replace(stages=max(min(fitting, 4, problem.k // tiling.depth + 1), 2))
     return tiling._replace(stages=given.get("stages") or (2 if problem.k > tiling.depth else 1))
 
 
 def _fitted(tiling: Tiling, given: dict[str, int]) -> Tiling:
     """With the counts that were not given halved until it fits."""
     floors = dict.fromkeys(("stages", "tiles_k", "waves_k", "tiles_m", "tiles_n", "waves_n", "waves_m"), 1)
-    floors["tiles_k"] = least_tiles_k(tiling.engine)
+    floors |= {"tiles_k": least_tiles_k(tiling.engine), "stages": 3 if tiling.engine.copies else 1}
     while reason := tiling.misfit():
         free = [name for name, least in floors.items() if name not in given and tiling.counts[name] > least]
         if not (useful := [name for name in free if _relieves(tiling, name)]):
@@ -112,5 +129,7 @@ def _with_split(tiling: Tiling, problem: Problem, given: dict[str, int]) -> Tili
     """Few rows are bound by memory, which takes several workgroups on each compute unit to keep busy."""
     slices = problem.k // tiling.depth
     wanted = 2 * _BUSY[tiling.target.features[0]] // tiling.programs(problem) if problem.m <= FEW_ROWS else 1
+    if _streams_weights(tiling, problem):
+        wanted = 5 * _BUSY[tiling.target.features[0]] // tiling.programs(problem)
     parts = given.get("split_k") or min(wanted, slices // _SLICES, 32)
     return tiling._replace(split_k=max(min(parts, slices), 1))

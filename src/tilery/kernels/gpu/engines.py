@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from functools import cache
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilery import catalog
 from tilery import lang as tl
 from tilery.catalog import Instruction, Target
+from tilery.catalog.models import model
+from tilery.catalog.nvidia import lane_products
+from tilery.catalog.operands import ue4m3
 from tilery.errors import TileryError
-from tilery.formats import Format, bf16, e8m0, f32, i8, tf32, u8
+from tilery.formats import Format, bf16, e4m3, f32, i8, tf32, u8
 from tilery.kernels.selection import sum_format
 from tilery.scaled_formats import Scale, ScaledFormat
 
@@ -28,6 +31,13 @@ class Side(NamedTuple):
     stored: ScaledFormat
     format: Format  # that the instruction takes
     layout: tl.Layout
+    slot: int = 0  # bits that the instruction gives each element, where that is more than the format's
+    # On NVIDIA: whether cp.async brings it to shared memory as it is stored, with K contiguous or `turned`.
+    way: Literal["", "copied", "turned"] = ""
+
+    @property
+    def bits(self) -> int:
+        return self.slot or self.format.bits
 
     @property
     def rows(self) -> int:
@@ -41,7 +51,9 @@ class Side(NamedTuple):
     @property
     def pitch(self) -> int:
         """Bits for each element in shared memory. 32 six-bit codes are padded to 32 bytes."""
-        return 8 if self.format.bits == 6 else self.format.bits
+        if self.way:
+            return self.stored.element.bits
+        return 8 if self.bits == 6 else self.bits
 
     @property
     def shift(self) -> int:
@@ -64,6 +76,24 @@ class GpuEngine(NamedTuple):
     instruction: Instruction
     a: Side
     b: Side
+    promotes: bool = False  # its sums keep few bits, so each step starts from zero and is then added in f32
+
+    @property
+    def copies(self) -> bool:
+        return bool(self.a.way)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether one operand stays narrow in shared memory, and is decoded as it is read."""
+        return self.a.pitch != self.b.pitch and self.copies
+
+    @property
+    def pitch(self) -> int:
+        return max(self.a.pitch, self.b.pitch)
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.instruction.k > 1
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -80,13 +110,13 @@ def _block(a: ScaledFormat, b: ScaledFormat) -> int:
     return min([BLOCK, *spans]) if spans else 0
 
 
-def _is_usable(record: Instruction, target: Target) -> bool:
+def _is_usable(record: Instruction) -> bool:
     """One dense product in registers, with plain sums."""
     if record.unit != "wave" or record.sparse or record.blocks > 1 or record.d or record.product != "multiply":
         return False
-    # NVIDIA's 8-bit floats need their sums promoted, so they are widened instead.
-    narrow = target.architecture == "nvidia" and record.a.format.is_float and record.a.format.bits <= 8
-    return not (narrow or record.rounding or record.setting("clamp"))
+    # Without scales, sm_120's forms for 4 and 6 bits would gain nothing from a byte for each element.
+    padded = bool(record.a.slot) and not record.scale_a
+    return not (padded or record.rounding or record.setting("clamp"))
 
 
 def _takes(operand: Format, given: Format, precision: str) -> bool:
@@ -101,7 +131,8 @@ def _takes(operand: Format, given: Format, precision: str) -> bool:
 def _scales_suit(record: Instruction, a: ScaledFormat, b: ScaledFormat) -> bool:
     if record.scale_a:
         found = {block_scales(a), block_scales(b)} - {()}
-        return found == {(Scale(e8m0, record.scale_a.span),)}
+        scale = record.scale_a
+        return found == {(Scale(e4m3 if scale.format is ue4m3 else scale.format, scale.span),)}
     return record.k <= (_block(a, b) or record.k)
 
 
@@ -110,17 +141,25 @@ def _merit(engine: GpuEngine) -> tuple[float, ...]:
     rate = each.m * each.n * each.k / (each.cycles or 1)
     unchanged = sum(side.format is side.stored.element for side in engine.sides)
     # bf16 has no subnormals among narrower formats' values. Of equal rates, small tiles waste less at edges.
-    return rate, unchanged, -sum(side.shift for side in engine.sides), each.a.format is bf16, -each.m, each.k
+    shifted = sum(side.shift for side in engine.sides)
+    return rate, bool(each.scale_a), unchanged, -shifted, each.a.format is bf16, -each.m, each.k
 
 
 @cache
 def choose_engine(target: Target, a: ScaledFormat, b: ScaledFormat, precision: str, name: str | None) -> GpuEngine:
     """The fastest instruction that rounds no more than `precision` permits, or the one with this `name`."""
     sums = sum_format(*(f32 if each.scales else each.element for each in (a, b)))
+    plain = [lane_products(sums)] if target.architecture == "nvidia" and sums.is_float else []
     engines = [
-        GpuEngine(each, Side(a, each.a.format, each.a.layout), Side(b, each.b.format, each.b.layout.transposed()))
-        for each in catalog.instructions(target)
-        if each.c.format is sums and _is_usable(each, target) and _scales_suit(each, a, b)
+        GpuEngine(
+            each,
+            Side(a, each.a.format, each.a.layout, each.a.slot),
+            Side(b, each.b.format, each.b.layout.transposed(), each.b.slot),
+            promotes=bool(model(each, target).result_bits),
+        )
+        for each in (*catalog.instructions(target), *plain)
+        if each.c.format is sums and _is_usable(each) and _scales_suit(each, a, b)
+        if name or model(each, target).kind != "two_pass"  # ptxas would widen such fp8 at every use
         if _takes(each.a.format, a.element, precision) and _takes(each.b.format, b.element, precision)
     ]
     if not engines:

@@ -1,13 +1,19 @@
 """The kernel: a pipeline of slices of K, from global memory through registers and shared memory.
 
 While the waves multiply one slice, later ones wait in the other stages, and the loads of one more
-are in flight. A short slice at the end of K goes first, so that the loop itself needs no masks.
+are in flight. Where NVIDIA's cp.async can take the operands, they skip the registers.
+A short slice at the end of K goes first, so that the loop itself needs no masks.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
 from tilery import lang as tl
 from tilery.ir import Function
+from tilery.kernels.gpu.nvidia_feeds import CopiedFeed, MatrixFeed, reads_matrices
+from tilery.kernels.gpu.nvidia_scales import WarpScales
 from tilery.kernels.gpu.order import Task, first_of, locate
 from tilery.kernels.gpu.output import add_parts, write_sums
 from tilery.kernels.gpu.plan import Plan
@@ -16,6 +22,7 @@ from tilery.kernels.gpu.staging import Feed
 from tilery.kernels.gpu.sums import Sums
 from tilery.kernels.gpu.words import as_index
 
+AnyFeed = TypeVar("AnyFeed", Feed, CopiedFeed)
 Loaded = list[list[tl.Tile]]  # for A and for B
 
 
@@ -25,11 +32,14 @@ def trace(plan: Plan) -> Function:
     Where workgroups split K, it also takes the workspace, and which of the two launches this is.
     """
     tiling = plan.tiling
+    pipeline = _Copied if tiling.engine.copies else _Staged
 
     def matmul(finishing: tl.Index = 0, **pointers: tl.Tile) -> None:
+        if plan.swapped:
+            pointers |= {"a": pointers["b"], "b": pointers["a"]}
         with tl.when(finishing == 0):
             task, scratch = locate(plan, pointers), tl.scratch(tiling.shared_bytes)
-            write_sums(plan, task, _Pipeline(plan, task, scratch).run(), scratch)
+            write_sums(plan, task, pipeline(plan, task, scratch).run(), scratch)
         if plan.workspace_bytes:
             with tl.when(finishing != 0):
                 add_parts(plan, pointers)
@@ -55,22 +65,67 @@ class _Carried:
                 variable.value = tile
 
 
-class _Pipeline:
+def _turns(count: tl.Index) -> Iterator[tl.Tile]:
+    counter = tl.Variable(tl.scalar(0, tl.u32))  # AMD's scalar unit cannot order 64-bit numbers
+    for _ in tl.while_(lambda: counter.value < count):
+        turn = counter.value
+        counter.value = turn + 1
+        yield turn
+
+
+class _Pipeline(Generic[AnyFeed]):
     """Slices are numbered in the order in which they are multiplied."""
 
-    def __init__(self, plan: Plan, task: Task, scratch: tl.Tile) -> None:
+    def __init__(self, plan: Plan, task: Task, scratch: tl.Tile, feed: type[AnyFeed]) -> None:
         self.tiling = tiling = plan.tiling
         self.scratch, self.part, self.sums = scratch, task.part, Sums(tiling)
         self.whole, self.short = plan.problem.k // tiling.depth, int(plan.problem.k % tiling.depth > 0)
         each, more = divmod(self.whole, tiling.split_k)
         self.first = first_of(task.part, self.whole, tiling.split_k)
         self.own: tl.Index = (task.part < more).to(tl.u32) + each if more else each  # whole slices
-        self.feeds, self.scales = [], []
+        self.feeds: list[AnyFeed] = []
+        self.scales = []
+        scales = WarpScales if tiling.target.architecture == "nvidia" else Scales
         for axis, pointer in enumerate((task.pointers["a"], task.pointers["b"])):
-            self.feeds.append(Feed(tiling, axis, plan.sources[axis], pointer, task.corner[axis]))
+            self.feeds.append(feed(tiling, axis, plan.sources[axis], pointer, task.corner[axis]))
             first = task.corner[axis] + task.wave[axis] * tiling.wave_shape[axis]
-            self.scales.append(Scales(tiling, axis, plan.planes[axis], pointer, first, task.wave[2]))
-        self.reads = [feed.own_reads(own, task.wave[2]) for feed, own in zip(self.feeds, task.wave, strict=False)]
+            self.scales.append(scales(tiling, axis, plan.planes[axis], pointer, first, task.wave[2]))
+        self.reads = [each.own_reads(own, task.wave[2]) for each, own in zip(self.feeds, task.wave, strict=False)]
+
+    def _index(self, number: tl.Index) -> tl.Tile:
+        """A whole slice's place along K. The last is loaded again rather than have the loop branch."""
+        return self.first + tl.minimum(tl.scalar(number - self.short, tl.u32), self.own - 1)
+
+    def _fetch_scales(self, number: tl.Index) -> Loaded:
+        if isinstance(number, int) and number < self.short:
+            return self._once([each.fetch(self.whole, is_last=True) for each in self.scales])
+        return [each.fetch(self._index(number)) for each in self.scales]
+
+    def _once(self, loaded: Loaded) -> Loaded:
+        """The short slice belongs to the first part of K. The others have zeros in its place."""
+        return [[tl.where(self.part == 0, tile, 0) for tile in side] for side in loaded]
+
+    def _stage(self, number: tl.Index, axis: int) -> tl.Tile:
+        """Each operand's stages lie together, which keeps offsets within the 16 bits that an instruction holds."""
+        stages, start = self.tiling.stages, axis * self.tiling.stages * self.tiling.stage_bytes(0)
+        return self.scratch + as_index(number % stages * self.tiling.stage_bytes(axis) + start)
+
+    def _multiply(self, number: tl.Index, fetched: Loaded) -> None:
+        for step in range(self.tiling.steps):
+            a, b = (
+                [feed.fragments(self._stage(number, axis), self.reads[axis], step, tile) for tile in range(count)]
+                for axis, (feed, count) in enumerate(zip(self.feeds, self.tiling.tiles, strict=True))
+            )
+            self.sums.add(a, b, self.scales, fetched, step)
+            if self.tiling.engine.block:
+                tl.keep_order()  # two blocks' sums at once would spill
+
+
+class _Staged(_Pipeline[Feed]):
+    """Through registers."""
+
+    def __init__(self, plan: Plan, task: Task, scratch: tl.Tile) -> None:
+        super().__init__(plan, task, scratch, MatrixFeed if reads_matrices(plan.tiling) else Feed)
 
     def run(self) -> tl.Tile:
         slices = self.own + self.short
@@ -88,10 +143,7 @@ class _Pipeline:
         for number in range(ahead):
             self._store(number, self._fetch(number))
         data, scales = _Carried(self._fetch(ahead)), _Carried(self._fetch_scales(0))
-        counter = tl.Variable(tl.scalar(0, tl.u32))  # AMD's scalar unit cannot order 64-bit numbers
-        for _ in tl.while_(lambda: counter.value < slices):
-            turn = counter.value
-            counter.value = turn + 1
+        for turn in _turns(slices):
             tl.barrier(memory="scratch")
             self._store(turn + ahead, data.get())
             if not ahead:
@@ -102,40 +154,44 @@ class _Pipeline:
             tl.keep_order()  # or LLVM would save registers by loading last
             self._multiply(turn, current)
 
-    def _index(self, number: tl.Index) -> tl.Tile:
-        """A whole slice's place along K. The last is loaded again rather than have the loop branch."""
-        return self.first + tl.minimum(tl.scalar(number - self.short, tl.u32), self.own - 1)
-
     def _fetch(self, number: tl.Index) -> Loaded:
         if isinstance(number, int) and number < self.short:
             done = self.whole * self.tiling.depth
             return self._once([feed.fetch(self.whole, feed.source.k - done) for feed in self.feeds])
         return [feed.fetch(self._index(number)) for feed in self.feeds]
 
-    def _fetch_scales(self, number: tl.Index) -> Loaded:
-        if isinstance(number, int) and number < self.short:
-            return self._once([each.fetch(self.whole, is_last=True) for each in self.scales])
-        return [each.fetch(self._index(number)) for each in self.scales]
-
-    def _once(self, loaded: Loaded) -> Loaded:
-        """The short slice belongs to the first part of K. The others have zeros in its place."""
-        return [[tl.where(self.part == 0, tile, 0) for tile in side] for side in loaded]
-
-    def _stage(self, number: tl.Index, axis: int) -> tl.Tile:
-        """Each operand's stages lie together, which keeps offsets within the 16 bits that an instruction holds."""
-        stages, start = self.tiling.stages, axis * self.tiling.stages * self.tiling.stage_bytes(0)
-        return self.scratch + as_index(number % stages * self.tiling.stage_bytes(axis) + start)
-
     def _store(self, number: tl.Index, loaded: Loaded) -> None:
         for axis, feed in enumerate(self.feeds):
             feed.store(self._stage(number, axis), loaded[axis])
 
-    def _multiply(self, number: tl.Index, fetched: Loaded) -> None:
-        for step in range(self.tiling.steps):
-            a, b = (
-                [feed.fragments(self._stage(number, axis), self.reads[axis], step, tile) for tile in range(count)]
-                for axis, (feed, count) in enumerate(zip(self.feeds, self.tiling.tiles, strict=True))
-            )
-            self.sums.add(a, b, self.scales, fetched, step)
-            if self.tiling.engine.block:
-                tl.keep_order()  # two blocks' sums at once would spill
+
+class _Copied(_Pipeline[CopiedFeed]):
+    """By cp.async. Each slice is one group of copies, and every stage but the one being multiplied is in flight."""
+
+    def __init__(self, plan: Plan, task: Task, scratch: tl.Tile) -> None:
+        super().__init__(plan, task, scratch, CopiedFeed)
+
+    def run(self) -> tl.Tile:
+        slices, ahead = self.own + self.short, self.tiling.stages - 1
+        for number in range(ahead):
+            self._copy(number, slices)
+        scales = _Carried(self._fetch_scales(0))
+        for turn in _turns(slices):
+            tl.nvidia.copy_wait(ahead - 1)
+            tl.barrier(memory="scratch")  # which also frees the stage that the last turn read
+            self._copy(turn + ahead, slices)
+            current = scales.get()
+            if self.whole:
+                scales.set(self._fetch_scales(turn + 1))
+            self._multiply(turn, current)
+        return self.sums.finished(slices * (self.tiling.depth // self.tiling.waves_k))
+
+    def _copy(self, number: tl.Index, slices: tl.Index) -> None:
+        with tl.when(number < slices):
+            for axis, feed in enumerate(self.feeds):
+                if isinstance(number, int) and number < self.short:
+                    valid = tl.where(self.part == 0, feed.source.k - self.whole * self.tiling.depth, 0)
+                    feed.copy(self._stage(number, axis), self.whole, valid)
+                else:
+                    feed.copy(self._stage(number, axis), self.first + (number - self.short))
+        tl.nvidia.copy_commit()  # even an empty group, so that the wait counts turns

@@ -12,8 +12,21 @@ from tilery.kernels.gpu.plan import Plan
 def notes(plan: Plan, named: bool) -> Iterator[str]:
     """`named` if the instruction was asked for."""
     tiling, instruction = plan.tiling, plan.tiling.engine.instruction
+    if plan.passed_over:
+        yield f"This is the multi-stage kernel. The faster, warp-specialised one does not apply: {plan.passed_over}."
+    if plan.swapped:
+        yield "With so few rows the transpose is computed, so A and B below have changed places."
     reason = "was asked for" if named else "is the fastest of the catalog's for these types"
     yield f"{instruction.name} {reason}. It sums in {instruction.c.format}."
+    if not tiling.engine.is_matrix:
+        faster = "precision='tf32' or 'bf16'" if "sm_80" in tiling.target.features else "f16 operands"
+        yield f"That is no matrix instruction: the chip has none that is exact here. {faster} would use one."
+    if tiling.engine.promotes:
+        yield f"The engine sums only {tiling.step} of K at a time, and those partial sums are added in f32."
+    if tiling.engine.copies:
+        yield "cp.async brings both operands to shared memory as they are stored."
+    elif "sm_80" in tiling.target.features:
+        yield "The operands pass through registers: cp.async needs 16-byte alignment, and data usable as it lies."
     for name, side, source in zip("AB", tiling.engine.sides, plan.sources, strict=True):
         yield from _conversion(name, side, plan)
         yield from _reading(name, source, source.span(tiling.block[name == "B"]), plan)
@@ -50,7 +63,7 @@ def _reading(name: str, source: Source, span: int | None, plan: Plan) -> Iterato
     if source.is_slow:
         way = "an even length, or K contiguous," if source.row * 8 == source.bits else "a contiguous axis"
         yield f"{name} is read in pieces of less than 4 bytes, which is slow; {way} would allow wider loads."
-    elif source.step is not None:
+    elif source.step is not None and not plan.tiling.engine.copies:
         yield f"{name} is transposed in registers, because K is not its contiguous axis."
     if source.alignment < 16 and not source.is_slow:
         yield f"{name}'s loads are aligned to only {source.alignment} bytes, which is slower than 16."

@@ -24,7 +24,7 @@ def locate(plan: Plan, pointers: Pointers) -> Task:
     problem, tiling, (rows, columns) = plan.problem, plan.tiling, plan.tiling.block
     down, across = tl.ceil_div(problem.m, rows), tl.ceil_div(problem.n, columns)
     program = _by_die(tl.program_id().to(tl.u32), tiling.programs(problem), _DIES.get(tiling.target.features[0], 1))
-    rest, (i, j) = program // (down * across), _in_bands(program % (down * across), down, across)
+    rest, (i, j) = program // (down * across), in_bands(program % (down * across), down, across)
     wave, each = tl.wave_id().to(tl.u32), tiling.waves_m * tiling.waves_n
     return Task(
         at_batch(plan, pointers, rest // tiling.split_k),
@@ -56,7 +56,7 @@ def first_of(part: tl.Tile, count: int, parts: int) -> tl.Tile:
     return part * each + (tl.minimum(part, more) if more else 0)
 
 
-def _in_bands(block: tl.Tile, down: int, across: int) -> tuple[tl.Tile, tl.Tile]:
+def in_bands(block: tl.Tile, down: int, across: int) -> tuple[tl.Tile, tl.Tile]:
     band = min(_BAND, down)
     top, inside = block // (band * across) * band, block % (band * across)
     i, j = inside % band, inside // band

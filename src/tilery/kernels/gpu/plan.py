@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from tilery.catalog import Target
 from tilery.errors import TileryError
-from tilery.kernels.gpu.defaults import choose_tiling
+from tilery.kernels.gpu.defaults import FEW_ROWS, choose_tiling
 from tilery.kernels.gpu.engines import choose_engine
 from tilery.kernels.gpu.memory import Planes, Source
+from tilery.kernels.gpu.nvidia_choices import with_copies
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.gpu.tiling import Tiling
 from tilery.kernels.problem import Matrix, Problem
@@ -26,6 +27,8 @@ class Plan(NamedTuple):
     problem: Problem
     tiling: Tiling
     sources: tuple[Source, Source]
+    swapped: bool = False  # `problem` is the transpose of what was asked, so the kernel exchanges a and b
+    passed_over: str = ""  # why a faster kernel could not take it
 
     @property
     def matrices(self) -> dict[str, Matrix]:
@@ -66,11 +69,27 @@ class Plan(NamedTuple):
 
 def plan(problem: Problem, target: Target, schedule: GpuSchedule | None = None) -> Plan:
     schedule = schedule or GpuSchedule()
+    if not schedule.counts and not schedule.instruction and _is_few_rows(problem, target):
+        # As the instruction's A, each weight meets half as much padding, and half as many scales are decoded.
+        turned = _plan(problem.T, target, schedule)
+        if turned.tiling.engine.decodes:
+            return turned._replace(swapped=True)
+    return _plan(problem, target, schedule)
+
+
+def _is_few_rows(problem: Problem, target: Target) -> bool:
+    has_offsets = problem.b.coding and problem.b.coding.format.offsets
+    is_narrow = problem.b.format.bits < problem.a.format.bits and not has_offsets
+    return target.architecture == "nvidia" and is_narrow and problem.m <= FEW_ROWS
+
+
+def _plan(problem: Problem, target: Target, schedule: GpuSchedule) -> Plan:
     a, b = (each.coding.format if each.coding else unscaled(each.format) for each in (problem.a, problem.b))
     if a.offsets:
         raise TileryError(f"on a GPU only the right operand can be {a}; dequantize the left one")
     engine = choose_engine(target, a, b, problem.precision, schedule.instruction and schedule.instruction.lower())
     sources = Source.of(problem.a, problem.m, problem.k), Source.of(problem.b.T, problem.n, problem.k)
+    engine = with_copies(engine, target, sources, schedule.counts)
     chosen = Plan(problem, choose_tiling(problem, target, engine, sources, schedule.counts), sources)
     _check_size(chosen)
     return chosen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 from operator import mul
 
@@ -52,7 +53,7 @@ class Scales:
         return loaded
 
     def _lines(self, index: tl.Index, k: int, is_last: bool) -> list[tl.Tile]:
-        """Each level, laid out as the sums are."""
+        """Each level's words, for the rows or columns of this lane's sums."""
         lines = []
         for number in self.levels:
             assert self.planes
@@ -60,12 +61,14 @@ class Scales:
             block = (self.first_k + (index * self.tiling.depth + k)) // level.span
             last = self.planes.blocks(level) - 1
             at = plane(self.planes, number, self.pointer, tl.minimum(block, last) if is_last else block, self.first)
-            line = tl.load(at if self.axis else at.T, layout)
+            at = replace(at, alignment=words.WIDEST)
+            loaded = tl.load(at if self.axis else at.T, layout)
+            line = words.in_words(tl.Tile(words.vector(layout.size("element")), loaded.values))
             lines.append(tl.where(block <= last, line, 0) if is_last else line)
         return lines
 
-    def operand(self, fetched: list[tl.Tile], step: int, tile: int) -> tl.Tile:
-        """A tile's scale for the instruction, in the low byte. The compiler turns the shift into op_sel."""
+    def operand(self, fetched: list[tl.Tile], step: int, tile: int, number: int) -> tl.Tile:
+        """A tile's scale for instruction `number`, in the low byte. The compiler turns the shift into op_sel."""
         register, byte = divmod(tile, self.tiling.woven[self.axis])
         if fetched:
             word = fetched[step * len(fetched) // self.tiling.steps + register] >> 8 * byte
@@ -78,7 +81,9 @@ class Scales:
         format, sums = self.side.stored, self.tiling.engine.instruction.c.format
         found: tuple[list[tl.Tile], list[tl.Tile]] = [], []
         for number, line in zip(self.levels, fetched[step * len(self.levels) :], strict=False):
-            found[number >= len(format.scales)].append(codes.decode(line, format.levels[number].format, sums))
+            level = format.levels[number].format
+            stored = tl.Tile(_line(self.tiling, self.axis), words.recast(line, codes.container(level)).values)
+            found[number >= len(format.scales)].append(codes.decode(stored, level, sums))
         return reduce(mul, found[0]) if found[0] else None, reduce(mul, found[1]) if found[1] else None
 
 
@@ -105,8 +110,9 @@ def sums_layout(tiling: Tiling) -> tl.Layout:
 
 
 def _line(tiling: Tiling, axis: int) -> tl.Layout:
-    """One value for each row or each column of a wave's sums, in the lanes that hold those."""
+    """One value for each row or each column of a wave's sums, as one vector in the lanes that hold those."""
     whole = sums_layout(tiling)
-    kept = (dim for dim in whole.dims if dim.axis == axis or dim.hardware == "lane")
+    lanes = (dim if dim.axis == axis else dim._replace(stride=0) for dim in whole.along("lane"))
+    own = (dim._replace(hardware="element") for dim in whole.dims if dim.axis == axis and dim.hardware != "lane")
     shape = (1, whole.shape[1]) if axis else (whole.shape[0], 1)
-    return tl.Layout(shape, tuple(dim if dim.axis == axis else dim._replace(stride=0) for dim in kept))
+    return tl.Layout(shape, (*lanes, *sorted(own, key=lambda dim: dim.stride)))

@@ -135,20 +135,25 @@ class Feed:
 
     def fragments(self, start: tl.Tile, own: tl.Tile, step: int, tile: int) -> list[tl.Tile]:
         """One tile's operand for each instruction of a step."""
-        side, instruction = self.side, self.tiling.engine.instruction
-        first = tile // self.woven * self.woven * side.rows + tile % self.woven
-        rows, places = _word_places(side.layout, side.format.bits)
+        side, first = self.side, self.tiling.first_row(self.axis, tile)
         base, layout = step * side.groups * self.units, words.vector(self.unit // 4)
         units = [
             tl.load(self.stage.at(start, own, first + row * self.woven, base + self._along(0, part)), layout)
-            for row, part in product(rows, range(self.units))
+            for row, part in product(_word_places(side.layout, side.bits)[0], range(self.units))
         ]
-        name, length, held = "ab"[self.axis], self.units * self.unit // 4, len(places) // len(rows)
-        picked = (
-            words.pick(units, [row * length + number * held + word for row, word in places])
-            for number in range(self.tiling.step // instruction.k)
-        )
-        return [as_operand(each, self.tiling, name) for each in picked]
+        return as_operands(units, self.tiling, self.axis)
+
+
+def as_operands(runs: list[tl.Tile], tiling: Tiling, axis: int) -> list[tl.Tile]:
+    """The operand for each instruction of a step, from a lane's words of K, row after row."""
+    side = tiling.engine.sides[axis]
+    rows, places = _word_places(side.layout, side.bits)
+    length, held = len(runs) * runs[0].shape[0] // len(rows), len(places) // len(rows)
+    picked = (
+        words.pick(runs, [row * length + number * held + word for row, word in places])
+        for number in range(tiling.step // tiling.engine.instruction.k)
+    )
+    return [as_operand(each, tiling, "ab"[axis]) for each in picked]
 
 
 def as_operand(registers: tl.Tile, tiling: Tiling, name: str) -> tl.Tile:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from itertools import product
 
 from tilery import lang as tl
@@ -35,16 +36,20 @@ class Sums:
         if self.tiling.engine.block:
             self._add_scaled(a, b, *(each.factors(own, step) for each, own in zip(scales, fetched, strict=True)))
             return
-        sums, columns = self._tiles(self.total.value), len(b)
-        bytes_of = [
-            [each.operand(own, step, tile) for tile in range(count)] if self.instruction.scale_a else []
-            for each, own, count in zip(scales, fetched, self.tiling.tiles, strict=True)
-        ]
+        promotes = self.tiling.engine.promotes
+        sums, columns = self._tiles(self.zeros if promotes else self.total.value), len(b)
+
+        @cache
+        def scale(axis: int, tile: int, number: int) -> tl.Tile:
+            return scales[axis].operand(fetched[axis], step, tile, number)
+
         for number, i, j in product(range(len(a[0])), range(len(a)), range(columns)):
-            others = {"scale_a": bytes_of[0][i], "scale_b": bytes_of[1][j]} if bytes_of[0] else {}
+            others = (
+                {"scale_a": scale(0, i, number), "scale_b": scale(1, j, number)} if self.instruction.scale_a else {}
+            )
             at = i * columns + j
             sums[at] = tl.issue(self.instruction, a[i][number], b[j][number], sums[at], **others)
-        self.total.value = self._whole(sums)
+        self.total.value = self.total.value + self._whole(sums) if promotes else self._whole(sums)
         for axis, lines in self.lines.items():
             for line, fragments in zip(lines, (a, b)[axis], strict=True):
                 line.value = self._line_sums(fragments, axis, line.value)

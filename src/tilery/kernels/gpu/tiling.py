@@ -62,13 +62,18 @@ class Tiling(NamedTuple):
     @property
     def woven(self) -> tuple[int, int]:
         """How many of a wave's tiles take turns at rows, so that a lane's scales and sums are neighbours."""
-        return min(self.tiles_m, 4), min(self.tiles_n, 4)
+        a, b = (1 if side.way == "turned" else 4 for side in self.engine.sides)  # ldmatrix turns neighbouring rows
+        return min(self.tiles_m, a), min(self.tiles_n, b)
+
+    def first_row(self, axis: int, tile: int) -> int:
+        """Where one of a wave's tiles starts."""
+        woven = self.woven[axis]
+        return tile // woven * woven * self.engine.sides[axis].rows + tile % woven
 
     @property
     def step(self) -> int:
         """How much of K a wave reads from shared memory at once: one block of scales, or one widest load a lane."""
-        side, k = self.engine.a, self.engine.instruction.k
-        return self.engine.block or min(max(k, side.groups * 8 * WIDEST // side.pitch), self.tiles_k * k)
+        return self.engine.block or min(_widest_step(self.engine), self.tiles_k * self.engine.instruction.k)
 
     @property
     def steps(self) -> int:
@@ -96,7 +101,7 @@ class Tiling(NamedTuple):
         return {
             "sums": self.tiles_m * self.tiles_n * each.c.registers,
             "operands": operands,
-            "loads in flight": ceil_div(staged, 4 * self.threads),
+            "loads in flight": 0 if self.engine.copies else ceil_div(staged, 4 * self.threads),
             "addresses": _SPARE_REGISTERS,
         }
 
@@ -141,6 +146,13 @@ class Tiling(NamedTuple):
         return None
 
 
+def _widest_step(engine: GpuEngine) -> int:
+    return max(engine.instruction.k, engine.a.groups * 8 * WIDEST // engine.pitch)
+
+
 def least_tiles_k(engine: GpuEngine) -> int:
+    # NVIDIA's scales need K in its own order, which only ldmatrix keeps.
+    if engine.copies or (engine.instruction.scale_a and engine.instruction.lanes == 32):
+        return (engine.block or _widest_step(engine)) // engine.instruction.k
     packed = any(side.stored.element.bits < 8 for side in engine.sides)  # their runs must be whole words
     return ceil_div(engine.block or (16 if packed else 1), engine.instruction.k)

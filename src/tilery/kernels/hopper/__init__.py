@@ -1,0 +1,1 @@
+"""The warp-specialised matmul for NVIDIA's Hopper: TMA, mbarriers and wgmma."""

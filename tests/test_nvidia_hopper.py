@@ -1,0 +1,187 @@
+"""Hopper's warp-specialised kernel: right in the emulator, clean through ptxas, and guarded by the checks."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import assert_product, bfloat16, random
+
+import tilery
+from tilery import codegen, emulator
+from tilery.emulator import Buffer, Finding
+
+e4m3, e5m2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+
+
+def wgmma(n, types="f32.f16.f16", k=16):
+    return f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{types}"
+
+
+def on_hopper(a, b, **options):
+    """The emulated product, which must have come from the warp-specialised kernel."""
+    with emulator.counting() as runs:
+        got = tilery.matmul(a, b, emulate="sm_90", **options)
+    assert any("hopper" in line[0] for line in runs[0].by_line)
+    assert runs[0].bank_conflicts == 0
+    return got
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize(("waves", "columns"), [(8, 256), (8, 64), (4, 128)])
+def test_each_tile_takes_each_order_with_ragged_edges(orders, waves, columns):
+    a, b = random((136, 200), np.float16).copy(orders[0]), random((200, 264), np.float16).copy(orders[1])
+    schedule = {"instruction": wgmma(columns), "waves_m": waves, "stages": 3}
+    assert_product(on_hopper(a, b, schedule=schedule), a, b)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [(bfloat16, bfloat16), (np.int8, np.int8), (np.uint8, np.int8), (e4m3, e4m3), (e4m3, e5m2)]
+)
+@pytest.mark.parametrize("shape", [(128, 128, 256), (17, 37, 16), (70, 131, 1200)])
+def test_each_type(left, right, shape):
+    m, n, k = shape
+    a, b = random((m, k), left), random((n, k), right).T
+    if left is e4m3:  # its engine keeps 13 bits, which these sums fit
+        a, b = (np.round(each.astype(np.float32)).astype(each.dtype) for each in (a, b))
+    assert_product(on_hopper(a, b), a, b)
+
+
+def test_fp8_partial_sums_are_promoted():
+    a = np.zeros((64, 256), e4m3)
+    a[:, 0], a[:, 128] = 256, 1
+    assert (on_hopper(a, a.T) == 65537).all()
+
+
+def test_tf32_is_rounded_and_only_on_request():
+    a, b = np.zeros((2, 32, 32), np.float32)
+    a[:, 0], b[:, 0] = 2051, 1
+    assert (on_hopper(a, b.T, precision="tf32") == 2052).all()
+    assert (tilery.matmul(a, b.T, emulate="sm_90") == 2051).all()
+
+
+@pytest.mark.parametrize("out_dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("bias", [(75,), (2, 1, 70, 1)])
+def test_batches_broadcast_and_epilogues_fuse(bias, out_dtype):
+    a, b, added = random((2, 1, 70, 40), np.float16), random((3, 75, 40), np.float16).mT, random(bias)
+    assert_product(on_hopper(a, b, bias=added, activation="gelu", out_dtype=out_dtype), a, b, added, "gelu")
+
+
+def test_any_out_is_written_and_no_neighbour_is_read():
+    wide = np.full((70, 88), np.nan, np.float16)
+    a = wide[:, 8:41]
+    a[...] = random(a.shape)
+    out = np.full((70, 141), np.nan, np.float32)
+    on_hopper(a, a.T, out=out[:, 1::2].T)
+    assert_product(out[:, 1::2].T, a, a.T)
+    assert np.isnan(out[:, ::2]).all()
+
+
+def run_persistently(function, programs, m=384, n=64, k=320):
+    a, b, out = random((m, k), np.float16), random((k, n), np.float16), np.empty((m, n), np.float32)
+    emulator.run(function, [Buffer(a, "input"), Buffer(b, "input"), Buffer(out, "output")], programs)
+    assert_product(out, a, b)
+
+
+def small_ring(m=384, n=64, waves=8):
+    schedule = {"instruction": wgmma(64), "waves_m": waves, "stages": 2}
+    return tilery.compile_matmul("sm_90", m, n, 320, a="f16", out="f32", schedule=schedule).function
+
+
+@pytest.mark.parametrize("programs", [1, 7, 23])
+def test_a_grid_of_any_size_covers_every_tile(programs):
+    run_persistently(small_ring(11 * 64, 128, waves=4), programs, 11 * 64, 128)
+
+
+def _ops(block, name):
+    for op in block.ops:
+        if op.name == name:
+            yield block, op
+        if op.body:
+            yield from _ops(op.body, name)
+
+
+# An operation, which of its kind, and its new detail; or None to leave it out.
+@pytest.mark.parametrize(
+    ("name", "which", "detail", "words"),
+    [
+        ("barrier", 0, None, "race|before any mbarrier_init"),
+        ("mbarrier_wait", 0, None, "race"),  # the producer overwrites a stage early
+        ("mbarrier_wait", 1, None, "race|garbage|deadlock"),  # the consumers do not wait for it
+        ("mbarrier_init", 1, 4, "race"),  # one warpgroup frees a stage for both
+        ("mbarrier_arrive", 0, 128 * 128, "race|deadlock"),  # B's bytes are not announced
+        ("mbarrier_arrive", 2, None, "deadlock"),  # a tile's last stage is never freed
+        ("wgmma_wait", 0, 2, "race.*\n.*\n.*wgmma"),  # a stage is freed while it is read
+        ("wgmma_wait", 1, 1, "may still be writing"),
+        ("wgmma_fence", 0, None, "no wgmma_fence"),
+        ("release_registers", 0, 48, "registers that no warpgroup releases"),
+        ("barrier", 1, None, "race"),
+        ("barrier", 2, None, "race"),
+    ],
+)
+def test_each_step_of_the_protocol_is_needed(name, which, detail, words):
+    function = small_ring()
+    block, op = list(_ops(function.body, name))[which]
+    if detail is None:
+        block.ops.remove(op)
+    op.detail = detail
+    with pytest.raises(Finding, match=words):
+        run_persistently(function, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "instruction"),
+    [
+        ({"a": "f16", "bias": True, "activation": "gelu"}, wgmma(256)),
+        ({"a": "bf16", "b_layout": "nk", "m": 4000, "n": 4001, "bias": True}, wgmma(256, "f32.bf16.bf16")),
+        ({"a": "bf16", "m": 64}, wgmma(64, "f32.bf16.bf16")),
+        ({"a": "f32", "b_layout": "nk", "precision": "tf32"}, wgmma(256, "f32.tf32.tf32", 8)),
+        ({"a": "u8", "b": "i8", "b_layout": "nk"}, wgmma(256, "s32.u8.s8", 32)),
+        ({"a": "e4m3", "b_layout": "nk", "activation": "silu"}, wgmma(128, "f32.e4m3.e4m3", 32)),
+    ],
+)
+def test_ptxas_neither_spills_nor_serialises(options, instruction):
+    kernel = tilery.compile_matmul("h100", **options)
+    report, log = kernel.report, codegen.run_ptxas(kernel.asm, kernel.function.target)[1]
+    assert (report.instruction, report.main_loop[instruction], report.spills) == (instruction, 4, 0)
+    assert not any(word in log for word in ("serialized", "ignored", "warning"))
+    # With fewer at entry, the consumers would wait for ever for the registers that they claim.
+    assert report.registers == 168 or "setmaxnreg" not in kernel.asm
+    assert f".version {'8.4' if 'u8' in instruction else '8.0'}" in kernel.asm
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"a": "f16", "k": 17}, "multiples of 16 bytes"),
+        ({"a": "i8"}, "transposes only 16-bit"),
+        ({"a": "f32"}, "does not multiply f32 by f32"),
+        ({"a": "bf16", "b": "mxfp4"}, "must be decoded"),
+        ({"a": "bf16", "m": 8}, "this result has 8"),
+    ],
+)
+def test_the_report_says_why_the_other_kernel_was_taken(options, reason):
+    options = {"m": 64, "n": 64, "k": 64} | options
+    kernel = tilery.compile_matmul("sm_90", **options)
+    assert "wgmma" not in kernel.engine.instruction.name
+    assert reason in kernel.notes[0]
+
+
+def test_addresses_and_strides_that_tma_cannot_take():
+    ones = np.ones((72, 72), np.float16)
+    assert (tilery.matmul(ones[:, 1:65], ones[:64], emulate="sm_90") == 64).all()
+    assert (tilery.matmul(ones[:, :16], np.ones((16, 17), np.float16), emulate="sm_90") == 16).all()
+    assert (tilery.matmul(np.broadcast_to(ones[0], ones.shape), ones[::-1], emulate="sm_90") == 72).all()
+    with pytest.raises(tilery.TileryError, match="address that is a multiple of 16"):
+        tilery.matmul(ones[:, 1:65], ones[:64], emulate="sm_90", schedule={"instruction": wgmma(64)})
+
+
+@pytest.mark.parametrize(
+    ("schedule", "words"),
+    [
+        ({"instruction": wgmma(256), "waves_m": 8, "stages": 5}, "from 2 to 4 stages"),
+        ({"instruction": wgmma(256), "tiles_m": 2}, "only stages"),
+        ({"instruction": wgmma(24)}, "m64n64k16"),
+    ],
+)
+def test_schedules_that_do_not_fit_are_refused(schedule, words):
+    with pytest.raises(tilery.TileryError, match=words):
+        tilery.compile_matmul("sm_90", a="f16", schedule=schedule)
