@@ -12,7 +12,7 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from tilery import codegen, emulator
-from tilery.runtime import hip, hip_device
+from tilery.runtime import device, hip
 
 NO_BINARY, NOT_FOUND, LAUNCH_FAILURE = 209, 500, 719
 MEANINGS = {NO_BINARY: b"no kernel image is available", NOT_FOUND: b"not found", LAUNCH_FAILURE: b"launch failure"}
@@ -63,6 +63,7 @@ class MockGpu:
 
     def _watch_the_compiler(self, monkeypatch):
         to_llvm, to_binary, texts = codegen.to_llvm, codegen.to_binary, {}
+        self._texts = texts
 
         def llvm(function):
             texts[text := to_llvm(function)] = function
@@ -113,7 +114,7 @@ class MockGpu:
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=self.stream))
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
-        monkeypatch.setattr(hip_device, "_devices", {})
+        monkeypatch.setattr(device, "_devices", {})
         monkeypatch.setattr(OnGpu, "storages", {})
 
     def _load(self, module, image):

@@ -6,7 +6,7 @@ from helpers import assert_product, from_parts, random
 
 import tilery
 from tilery import TileryError
-from tilery.runtime import hip, hip_device
+from tilery.runtime import device, hip
 
 torch = pytest.importorskip("torch")
 from mock_hip import LAUNCH_FAILURE, MockGpu, OnGpu  # noqa: E402
@@ -39,7 +39,7 @@ def test_a_product_runs_on_the_current_stream_after_one_known_answer(gpu):
     assert (len(gpu.modules), gpu.current) == (2, None)
 
     # As a later process finds things: the outcome and the code object are on disk.
-    hip_device._devices.clear()
+    device._devices.clear()
     gpu.capturing = True
     tilery.matmul(a, b, bias=on_gpu(bias), activation="relu")
     assert (len(gpu.launches), gpu.modules[2]) == (4, gpu.modules[1])

@@ -8,34 +8,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilery import codegen
 from tilery.api import plane_codec, shapes
 from tilery.api.gpu_operands import GpuForm, GpuQuantized
 from tilery.api.plane_codec import Parts
-from tilery.catalog import Instruction
 from tilery.errors import TileryError
 from tilery.formats import Format, u8
+from tilery.kernels.choice import Family, Plan, family, trace
 from tilery.kernels.codes import is_coded
-from tilery.kernels.gpu import matmul
-from tilery.kernels.gpu.plan import Plan, plan
-from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.problem import Storage
 from tilery.runtime import arrays
 from tilery.runtime import cache as disk
-from tilery.runtime.hip_device import Device
+from tilery.runtime.device import Device
 from tilery.scaled_formats import unscaled
 
-_M, _N, _K = 72, 136, 800  # ragged, and several slices deep on every chip
 _PASSED = b"passed"
 
 
 class Launcher:
     def __init__(self, device: Device, chosen: Plan) -> None:
-        self._device, self._threads = device, chosen.tiling.threads
+        self._device, self._threads = device, chosen.threads
         self._launches, self._workspace_bytes = chosen.launches, chosen.workspace_bytes
         description = f"gpu matmul {chosen!r}"
         if (code := disk.read(description)) is None:
-            code = codegen.to_binary(codegen.to_llvm(matmul.trace(chosen)), device.target)
+            code = device.code(trace(chosen))
             disk.write(description, code)
         self._kernel = device.load(code, "matmul")
 
@@ -50,27 +45,23 @@ class Launcher:
 
 
 def trusted_launcher(device: Device, chosen: Plan) -> Launcher:
-    problem = chosen.problem
-    a, b = (
-        Storage(matrix.format, "rows" if source.step is None else "columns", None, matrix.coding)
-        for matrix, source in zip((problem.a, problem.b), chosen.sources, strict=True)
-    )
-    _require_known_answer(device, chosen.tiling.engine.instruction, a, b, problem.precision)
+    _require_known_answer(device, family(chosen))
     return Launcher(device, chosen)
 
 
 @cache
-def _require_known_answer(device: Device, instruction: Instruction, a: Storage, b: Storage, precision: str) -> None:
+def _require_known_answer(device: Device, kind: Family) -> None:
     """Once for each family of kernels. Only a pass is remembered, here and on disk."""
-    description = f"known answer {device.description} {instruction!r} {a!r} {b!r} {precision}"
+    description = f"known answer {device.description} {kind!r}"
     if disk.read(description) == _PASSED:
         return
     device.require_not_capturing("the first product of its kind checks a known answer")
-    rng, sums = np.random.default_rng(0), instruction.c.format
-    (left, a_form, a_memory, x), (right, b_form, b_memory, y) = _sample(rng, a, True), _sample(rng, b, False)
-    problem = shapes.to_problem(left, right, arrays.contiguous(sums, (_M, _N)), None, (a_form, b_form))
-    chosen = plan(problem._replace(precision=precision), device.target, GpuSchedule(instruction.name))
-    tensors = device.upload(a_memory), device.upload(b_memory), device.empty((_M, _N), sums).fill_(-1)
+    rng, instruction, (m, n, k) = np.random.default_rng(0), kind.instruction, kind.sizes
+    left, a_form, a_memory, x = _sample(rng, kind.a, m, k, is_left=True)
+    right, b_form, b_memory, y = _sample(rng, kind.b, n, k, is_left=False)
+    problem = shapes.to_problem(left, right, arrays.contiguous(instruction.c.format, (m, n)), None, (a_form, b_form))
+    chosen = kind.plan(problem, device.target)
+    tensors = device.upload(a_memory), device.upload(b_memory), device.empty((m, n), instruction.c.format).fill_(-1)
     Launcher(device, chosen)(*(each.data_ptr() for each in tensors))
     # Every sum is a small integer. gfx11 may still be out by a last bit.
     wrong = ~(np.abs(np.asarray(tensors[2].cpu()) - x.T @ y) < 0.25)
@@ -92,14 +83,14 @@ def _small_integers(rng: np.random.Generator, format: Format, shape: tuple[int, 
 
 
 def _sample(
-    rng: np.random.Generator, storage: Storage, is_left: bool
+    rng: np.random.Generator, storage: Storage, outer: int, k: int, is_left: bool
 ) -> tuple[arrays.Array, GpuForm | None, NDArray[Any], NDArray[Any]]:
     """An operand that is stored as `storage` says: its description, its memory, and its values as K x outer."""
-    format, outer = storage.coding.format if storage.coding else unscaled(storage.format), _M if is_left else _N
-    stored, values = _small_integers(rng, format.element, (_K, outer), [-2, -1, 0, 1, 2, 3])
-    shape = (outer, _K) if is_left else (_K, outer)
+    format = storage.coding.format if storage.coding else unscaled(storage.format)
+    stored, values = _small_integers(rng, format.element, (k, outer), [-2, -1, 0, 1, 2, 3])
+    shape = (outer, k) if is_left else (k, outer)
     if storage.coding:
-        counts = (-(-_K // level.span) if level.span else 1 for level in format.levels)
+        counts = (-(-k // level.span) if level.span else 1 for level in format.levels)
         levels = [
             _small_integers(rng, level.format, (count, outer), [1] if level.divides else [1, 2])[0]
             for level, count in zip(format.levels, counts, strict=True)

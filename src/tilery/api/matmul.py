@@ -22,6 +22,7 @@ from tilery.runtime.arrays import (
     note_written,
     require_writable,
 )
+from tilery.runtime.dlpack import is_on_gpu
 from tilery.runtime.host import stand_in
 
 _ABSENT = (None, 0, None)
@@ -60,7 +61,7 @@ def matmul(
         from tilery.api.torch_operators import traced_matmul
 
         return traced_matmul(a, b, bias, activation, out, out_dtype, precision)
-    elif emulate is None and (getattr(a, "is_cuda", False) or getattr(b, "is_cuda", False)):
+    elif emulate is None and (getattr(a, "is_cuda", False) or getattr(b, "is_cuda", False) or is_on_gpu(a)):
         from tilery.api.on_gpu import matmul_on_gpu
 
         return matmul_on_gpu(a, b, bias, activation, out, out_dtype, precision, schedule)

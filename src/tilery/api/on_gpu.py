@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from importlib import import_module
 from math import gcd
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,14 +12,14 @@ from tilery.api import options
 from tilery.api.call import Call, prepare
 from tilery.api.gpu_launch import Launcher, trusted_launcher
 from tilery.api.gpu_operands import GpuQuantized, for_gpu
-from tilery.errors import TileryError
+from tilery.errors import TileryError, missing_extra
 from tilery.formats import element
-from tilery.kernels.gpu.plan import plan
+from tilery.kernels.choice import plan
 from tilery.kernels.problem import Problem
-from tilery.runtime import arrays
+from tilery.runtime import arrays, dlpack
 from tilery.runtime.arrays import Prepared, Signature
+from tilery.runtime.device import Device, device_of
 from tilery.runtime.entry import Door
-from tilery.runtime.hip_device import Device, device_of
 
 _uploads: WeakKeyDictionary[Prepared, dict[Device, tuple[Signature, Any]]] = WeakKeyDictionary()
 
@@ -41,6 +42,7 @@ class GpuCall(Call):
 def matmul_on_gpu(
     a: Any, b: Any, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: str, schedule: Any
 ) -> Any:
+    a, b, bias = (_as_tensor(*each) for each in (("a", a), ("b", b), ("bias", bias)))
     device = device_of(a if arrays.is_tensor(a) and a.is_cuda else b)
     with device.current():
         given = {"a": a, "b": b, "bias": bias, "out": out if out is None else arrays.require_writable(out)}
@@ -64,6 +66,18 @@ def matmul_on_gpu(
         result = device.empty(call.result.shape, call.result.format)
         call.run(device, a, b, result.data_ptr(), bias)
         return result if out is None else out.copy_(result)
+
+
+def _as_tensor(name: str, operand: Any) -> Any:
+    """PyTorch takes over a DLPack array with no copy, and has its producer order it before the current stream."""
+    if not dlpack.is_on_gpu(operand):
+        return operand
+    try:
+        return import_module("torch").from_dlpack(operand)
+    except ImportError:
+        raise missing_extra("PyTorch, which holds results on a GPU,", "torch") from None
+    except (AssertionError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TileryError(f"{name} could not be read through DLPack: {error}") from None
 
 
 def _inspect(device: Device, name: str, operand: Any) -> tuple[Signature | None, int, object]:

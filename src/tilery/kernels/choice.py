@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilery.catalog import Target
+from tilery.catalog import Instruction, Target
 from tilery.errors import TileryError
 from tilery.ir import Function
 from tilery.kernels.gpu import matmul as staged_matmul
@@ -14,7 +14,7 @@ from tilery.kernels.gpu.notes import notes
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.hopper import matmul as hopper_matmul
 from tilery.kernels.hopper import recipe as hopper
-from tilery.kernels.problem import Problem
+from tilery.kernels.problem import Problem, Storage
 from tilery.kernels.selection import Engine
 
 Plan = staged.Plan | hopper.Recipe
@@ -40,6 +40,42 @@ def plan(problem: Problem, target: Target, schedule: GpuSchedule | None = None) 
         if wants_wgmma:
             raise TileryError(f"the warp-specialised kernel cannot use {name} here: {reason}") from None
         return staged.plan(problem, target, schedule)._replace(passed_over=str(reason))
+
+
+class Family(NamedTuple):
+    """Kernels that are so alike that one known answer vouches for them all."""
+
+    instruction: Instruction
+    a: Storage
+    b: Storage
+    precision: str
+    schedule: GpuSchedule
+    alignment: int
+    sizes: tuple[int, int, int]  # of the known product: ragged, and deep enough to use each stage again
+
+    def plan(self, problem: Problem, target: Target) -> Plan:
+        problem = problem.at(dict.fromkeys("ab", self.alignment))._replace(precision=self.precision)
+        chosen = plan(problem, target, self.schedule)
+        return chosen._replace(most_programs=1) if isinstance(chosen, hopper.Recipe) else chosen  # with several tiles
+
+
+def family(plan: Plan) -> Family:
+    """On NVIDIA the tiling and the alignment choose between whole ways of moving data, so they count too."""
+    problem, alignment = plan.problem, 16
+    if isinstance(plan, hopper.Recipe):
+        instruction, across = plan.instruction, [plan.a.transposed, plan.b.transposed]
+        counts, sizes = plan.counts, (136, 264, 800)
+    else:
+        instruction, across = plan.tiling.engine.instruction, [each.step is not None for each in plan.sources]
+        counts, sizes = {}, (72, 136, 800)
+        if plan.tiling.target.architecture == "nvidia":
+            counts, sizes = plan.tiling.counts | {"split_k": min(plan.tiling.split_k, 2)}, (72, 136, 2336)
+            alignment = 16 if plan.tiling.engine.copies else 8
+    a, b = (
+        Storage(matrix.format, "columns" if is_across else "rows", None, matrix.coding)
+        for matrix, is_across in zip((problem.a, problem.b), across, strict=True)
+    )
+    return Family(instruction, a, b, problem.precision, GpuSchedule(instruction.name, **counts), alignment, sizes)
 
 
 def trace(plan: Plan) -> Function:

@@ -7,7 +7,7 @@ from typing import Any
 from tilery import formats
 from tilery.errors import TileryError
 
-_CPU = 1
+_CPU, _GPUS = 1, (2, 10)  # CUDA and ROCm
 _FORMATS = {
     **{(0, bits): format for bits, format in formats.SIGNED.items()},
     **{(1, bits): format for bits, format in formats.UNSIGNED.items()},
@@ -38,6 +38,13 @@ _open = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
+def is_on_gpu(value: Any) -> bool:
+    """Whether it is another library's array on a GPU. PyTorch's own say so themselves."""
+    if hasattr(value, "is_cuda") or not hasattr(value, "__dlpack_device__"):
+        return False
+    return value.__dlpack_device__()[0] in _GPUS
+
+
 def inspect(value: Any, name: str) -> tuple[tuple[Any, ...], int, object]:
     """The signature, address and owner. The capsule is left unconsumed, so dropping it releases the memory."""
     try:
@@ -53,7 +60,7 @@ def inspect(value: Any, name: str) -> tuple[tuple[Any, ...], int, object]:
         raise TileryError(f"{name} uses DLPack {major}, but Tilery reads version 1")
     tensor = _Tensor.from_address(start + 32 * versioned)
     if tensor.device != _CPU:
-        raise TileryError(f"{name} is on DLPack device type {tensor.device}, and Tilery runs only on the CPU so far")
+        raise TileryError(f"{name} is on DLPack device type {tensor.device}, where this needs it on the CPU")
     format = _FORMATS.get((tensor.code, tensor.bits))
     if format is None or tensor.lanes != 1:
         raise TileryError(f"{name} has DLPack type code {tensor.code} of {tensor.bits} bits; convert it to float32")

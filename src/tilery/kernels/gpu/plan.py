@@ -36,6 +36,10 @@ class Plan(NamedTuple):
         return {name: each for name in ("a", "b", "out", "bias") if (each := getattr(self.problem, name))}
 
     @property
+    def threads(self) -> int:
+        return self.tiling.threads
+
+    @property
     def planes(self) -> tuple[Planes | None, ...]:
         problem = self.problem
         pairs = (problem.a.coding, problem.m), (problem.b.coding, problem.n)

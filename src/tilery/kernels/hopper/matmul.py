@@ -38,7 +38,7 @@ def trace(recipe: Recipe) -> Function:
         _consume(recipe, ring, output, wave - 4)
 
     names = ("a", "b", "out", "bias") if recipe.problem.bias else ("a", "b", "out")
-    return tl.trace(matmul, recipe.target, dict.fromkeys(names, tl.pointer), "matmul", waves=4 * (1 + recipe.consumers))
+    return tl.trace(matmul, recipe.target, dict.fromkeys(names, tl.pointer), "matmul", waves=recipe.threads // 32)
 
 
 class _Ring:

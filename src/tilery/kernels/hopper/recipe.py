@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
     stages: int
     a: Factor
     b: Factor
+    most_programs: int = PROCESSORS
 
     @property
     def columns(self) -> int:
@@ -52,6 +53,10 @@ class Recipe(NamedTuple):
     @property
     def consumers(self) -> int:
         return self.rows // 64
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.consumers)
 
     @property
     def depth(self) -> int:
@@ -79,7 +84,7 @@ class Recipe(NamedTuple):
 
     @property
     def launches(self) -> tuple[Launch, ...]:
-        return (Launch(min(self.tiles, PROCESSORS), {}),)
+        return (Launch(min(self.tiles, self.most_programs), {}),)
 
     @property
     def workspace_bytes(self) -> int:

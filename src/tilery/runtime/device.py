@@ -1,4 +1,4 @@
-"""An AMD GPU as PyTorch presents it: its memory, its current stream, and which chip it is."""
+"""A GPU as PyTorch presents it: its memory, its current stream, and which chip it is."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilery import codegen
 from tilery.catalog import named_target
 from tilery.errors import TileryError
 from tilery.formats import Format
-from tilery.runtime import hip
+from tilery.ir import Function
+from tilery.runtime import cuda, hip
 
 
 class Device:
@@ -19,10 +21,12 @@ class Device:
 
     def __init__(self, tensor: Any) -> None:
         self._torch, self.place = sys.modules["torch"], tensor.device
-        if not self._torch.version.hip:
-            raise TileryError(f"an operand is on {self.place}, and Tilery launches only on AMD GPUs; pass it as .cpu()")
-        self._like = tensor.new_empty(0)
+        self._like, self._is_amd = tensor.new_empty(0), bool(self._torch.version.hip)
         properties = self._torch.cuda.get_device_properties(self.place)
+        if not self._is_amd:
+            self.target = cuda.target_for(properties.major, properties.minor)
+            self.description = f"{properties.name} (sm_{properties.major}{properties.minor}, CUDA {cuda.version()})"
+            return
         chip = properties.gcnArchName.partition(":")[0]  # what follows are its xnack and sramecc modes
         try:
             self.target = named_target(chip)
@@ -53,8 +57,12 @@ class Device:
         host = self._torch.from_numpy(memory.reshape(-1).view(np.uint8))
         return self._like.new_empty(host.shape, dtype=host.dtype).copy_(host)
 
-    def load(self, code: bytes, name: str) -> hip.Kernel:
-        return hip.Kernel(code, name)
+    def code(self, function: Function) -> bytes:
+        """What `load` takes."""
+        return codegen.to_binary(codegen.to_llvm(function), self.target) if self._is_amd else cuda.image(function)
+
+    def load(self, code: bytes, name: str) -> hip.Kernel | cuda.Kernel:
+        return hip.Kernel(code, name) if self._is_amd else cuda.Kernel(code, name, self.place.index)
 
 
 _devices: dict[Any, Device] = {}

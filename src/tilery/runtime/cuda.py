@@ -1,0 +1,180 @@
+"""Loading and launching PTX through cuda-bindings. This has run only against a stand-in for NVIDIA's driver."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from tilery import codegen
+from tilery.catalog import Target, named_target
+from tilery.errors import TileryError, missing_extra
+from tilery.formats import tf32
+from tilery.ir import Function
+from tilery.ir.nvidia_rules import TensorMap, tensor_maps
+
+_HEADING = b"// launch "
+_MAP_BYTES, _LOG_BYTES = 128, 4096
+_OLDEST, _PORTABLE = 75, "sm_89"  # the newest target whose PTX every later chip runs, within its shared memory
+_ADVICE = {
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "this kernel's instructions need a newer driver",
+    "CUDA_ERROR_JIT_COMPILER_NOT_FOUND": "install the driver's libnvidia-ptxjitcompiler",
+}
+
+
+@cache
+def _driver() -> Any:
+    try:
+        driver = import_module("cuda.bindings.driver")
+    except ImportError:
+        raise missing_extra("cuda-bindings, which launches on NVIDIA GPUs,", "nvidia") from None
+    try:
+        _checked("cuInit", driver.cuInit(0))
+    except RuntimeError as error:
+        raise TileryError(f"NVIDIA's driver could not be loaded: {error}") from None
+    return driver
+
+
+def _checked(name: str, returned: Sequence[Any], log: Callable[[], str] = str) -> Any:
+    """A call's result, if it has one."""
+    if returned[0]:
+        said = (f"{name} failed with {returned[0].name}", _ADVICE.get(returned[0].name), log())
+        raise TileryError("; ".join(filter(None, said)))
+    return returned[-1]
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    return _checked(name, getattr(_driver(), name)(*arguments))
+
+
+def target_for(major: int, minor: int) -> Target:
+    """A chip that is not listed cannot run another's `a` features, so it gets plain PTX."""
+    version = 10 * major + minor
+    if version < _OLDEST:
+        raise TileryError(f"this GPU is an sm_{version}, and Tilery needs sm_{_OLDEST} or later; use .cpu()")
+    try:
+        return named_target(f"sm_{version}")
+    except TileryError:
+        return named_target(_PORTABLE if version > 89 else "sm_86")
+
+
+def version() -> int:
+    return int(_call("cuDriverGetVersion"))
+
+
+class _Map(NamedTuple):
+    """A tensor map in the driver's terms, but for its address."""
+
+    parameter: int
+    type: str
+    shape: list[int]
+    strides: list[int]
+    box: list[int]
+    swizzle: str
+
+    @staticmethod
+    def of(parameter: int, map: TensorMap) -> _Map:
+        # Only tf32 is converted on the way. Anything else is moved as bits.
+        type = "TFLOAT32" if map.format is tf32 else f"UINT{map.format.bits}"
+        swizzle = f"{map.swizzle}B" if map.swizzle else "NONE"
+        return _Map(parameter, type, list(map.shape), list(map.strides), list(map.box), swizzle)
+
+
+def image(function: Function) -> bytes:
+    """PTX, under a comment that says how to launch it. The driver compiles it, so no ptxas is needed."""
+    launch = {
+        "scratch": codegen.launch_scratch(function),
+        "persistent": any(op.name == "programs" for op in function.body.walk()),
+        "maps": [_Map.of(*each) for each in tensor_maps(function)],
+    }
+    ptx = codegen.to_assembly(codegen.to_llvm(function), function.target)
+    return _HEADING + f"{json.dumps(launch)}\n{ptx}".encode()
+
+
+def _encoder(map: _Map) -> Callable[[int], bytes]:
+    driver = _driver()
+    before = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{map.type}"), len(map.shape)
+    after = (
+        [*(driver.cuuint64_t(each) for each in map.shape)],
+        [*(driver.cuuint64_t(each) for each in map.strides or [0])],  # it may not be null, even if it is not read
+        [*(driver.cuuint32_t(each) for each in map.box)],
+        [driver.cuuint32_t(1)] * len(map.shape),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{map.swizzle}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    size = 4 if map.type == "TFLOAT32" else int(map.type.removeprefix("UINT")) // 8
+    span = size * map.shape[0] + sum((each - 1) * step for each, step in zip(map.shape[1:], map.strides, strict=True))
+    # Drivers up to 13.1 may set a bit that is wrong for tensors below 128 KiB. CUTLASS clears it, and so does this.
+    clears = span < 1 << 17 and version() <= 13010
+
+    @lru_cache(maxsize=256)
+    def encode(address: int) -> bytes:
+        made = _call("cuTensorMapEncodeTiled", *before, address, *after)
+        bits = int.from_bytes(ctypes.string_at(made.getPtr(), _MAP_BYTES), "little")
+        return (bits & ~(clears << 64 + 21)).to_bytes(_MAP_BYTES, "little")
+
+    return encode
+
+
+class Kernel:
+    """A function of an `image`, in a device's primary context. It stays loaded: a graph may still launch it."""
+
+    def __init__(self, code: bytes, name: str, ordinal: int) -> None:
+        driver, launch = _driver(), json.loads(code.partition(b"\n")[0].removeprefix(_HEADING))
+        device = _call("cuDeviceGet", ordinal)
+        self._context = _call("cuDevicePrimaryCtxRetain", device)
+        self._scratch, self._most_programs = launch["scratch"], 1 << 31
+        if launch["persistent"]:
+            count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+            self._most_programs = _call("cuDeviceGetAttribute", count, device)
+        self._encoders = [(each[0], _encoder(_Map(*each))) for each in launch["maps"]]
+        self._parameters = lru_cache(maxsize=256)(self._lay_out)
+        self._function = self._in_context(partial(self._load, code, name))
+
+    def _in_context(self, work: Callable[[], Any]) -> Any:
+        """A thread that has not yet used CUDA has no current context."""
+        if int(_call("cuCtxGetCurrent")) == int(self._context):
+            return work()
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            return work()
+        finally:
+            _call("cuCtxPopCurrent")
+
+    def _load(self, code: bytes, name: str) -> Any:
+        driver, log = _driver(), bytearray(_LOG_BYTES)
+        options = [driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        loaded = driver.cuModuleLoadDataEx(code + b"\0", len(options), options, [log, len(log)])
+        module = _checked("cuModuleLoadDataEx", loaded, lambda: log.partition(b"\0")[0].decode(errors="replace"))
+        function = _call("cuModuleGetFunction", module, name.encode())
+        if self._scratch:
+            most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call("cuFuncSetAttribute", function, most, self._scratch)
+        return function
+
+    def _lay_out(self, arguments: tuple[int, ...]) -> tuple[int, object]:
+        """The address of the parameters' pointers, and its owner. It never changes, so threads share it."""
+        maps = b"".join(encode(arguments[at]) for at, encode in self._encoders)
+        words = b"".join(each.to_bytes(8, "little", signed=each < 0) for each in arguments)
+        values = ctypes.create_string_buffer(len(maps) + len(words) + _MAP_BYTES)
+        first = -(-ctypes.addressof(values) // _MAP_BYTES) * _MAP_BYTES
+        ctypes.memmove(first, maps + words, len(maps) + len(words))
+        rest = first + len(maps)
+        places = *range(rest, rest + len(words), 8), *range(first, rest, _MAP_BYTES)
+        pointers = (ctypes.c_void_p * len(places))(*places)
+        return ctypes.addressof(pointers), (pointers, values)
+
+    def launch(self, programs: int, threads: int, stream: int, arguments: Sequence[int]) -> None:
+        """The driver copies the parameters, tensor maps included, so a graph can capture this."""
+
+        def work() -> None:
+            parameters, _owner = self._parameters(tuple(arguments))
+            grid = min(programs, self._most_programs), 1, 1
+            _call("cuLaunchKernel", self._function, *grid, threads, 1, 1, self._scratch, stream, parameters, 0)
+
+        self._in_context(work)
