@@ -14,7 +14,7 @@ from tilery.ir.folding import fold, known_multiple
 from tilery.ir.nodes import Block, Function, Line, Op, Type, Value
 from tilery.ir.rules import INDEX, PURE, result_type
 
-_NOT_THE_AUTHORS = ("tilery.ir.", "tilery.lang.", "contextlib")
+_NOT_THE_AUTHORS = ("tilery.ir.", "tilery.lang.", "tilery.kernels.multiplier", "contextlib")
 
 
 def _line() -> Line:

@@ -82,6 +82,7 @@ class Function:
     is_kernel: bool = True
     scratch_bytes: int = 0
     waves: int = 1  # in each program
+    programs: Value | None = None  # how many to launch, if the kernel says: arithmetic on its parameters
 
     @property
     def threads(self) -> int:

@@ -7,6 +7,7 @@ from tilery.errors import TileryError
 from tilery.ir import Type
 from tilery.ir.matrix_rules import verify_mma
 from tilery.lang.context import builder
+from tilery.lang.reductions import reduce
 from tilery.lang.shuffling import gather
 from tilery.lang.tile import Tile, full, round_up
 from tilery.layout import Layout
@@ -54,10 +55,12 @@ def _check(instruction: Instruction, *tiles: Tile) -> None:
         raise TileryError(f"the shape {shape} is not a multiple of {instruction.name}'s {steps}; {padded} would work")
 
 
-def sum(tile: Tile, axis: int, layout: Layout) -> Tile:
-    """The sums along `axis`, in `layout`, which lacks that axis. They are added pairwise."""
+def sum(tile: Tile, axis: int, layout: Layout | None = None) -> Tile:
+    """The sums along `axis`, added pairwise. It keeps length 1, unless a `layout` that lacks it is given."""
+    if layout is None:
+        return reduce(tile, axis, Tile.__add__)
     if tile.layout.along("lane") or layout.along("lane"):
-        raise TileryError("sum does not cross lanes")
+        raise TileryError("a sum into a given layout does not cross lanes; leave the layout out")
     if layout.shape != tile.shape[:axis] + tile.shape[axis + 1 :]:
         raise TileryError(f"summing a {tile.shape} tile along axis {axis} does not give {layout.shape}")
     places, registers = tile.places(), layout.points()

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
 from tilery.errors import TileryError
 from tilery.ir import Access, Type, Value
 from tilery.lang.context import builder
+from tilery.lang.control import Variable, when
 from tilery.lang.shuffling import Place, gather
-from tilery.lang.tile import Tile, scalar, where
+from tilery.lang.tensor import Axis, Tensor
+from tilery.lang.tile import SCALAR, Index, Tile, full, scalar, where
 from tilery.lang.tracing import lane_id, target
 from tilery.lang.view import View
-from tilery.layout import Layout, Point
+from tilery.layout import Dim, Layout, Point
+
+_ONE = Layout((1,))
 
 
 class _Address(NamedTuple):
@@ -20,14 +26,33 @@ class _Address(NamedTuple):
     offset: int  # bytes beyond that
 
 
-def load(view: View, layout: Layout, masked: bool = False) -> Tile:
-    """The tile at the start of `view`. If `masked`, elements past the view's shape are not read, and are zero."""
-    access = _Access(view, layout, masked)
+def load(view: View | Tensor, layout: Layout = SCALAR, masked: bool = False) -> Tile:
+    """The tile at the start of `view`. If `masked`, elements past the view's shape are not read, and are zero.
+
+    A tensor is always guarded so. Unless `masked` says that it is likely to matter, whole tiles take a faster branch.
+    """
+    if not isinstance(layout, Layout):
+        raise TileryError(f"load needs a Layout, such as tl.spread(rows, columns), not {layout!r}")
+    if isinstance(view, View):
+        return _load(_Access(view, layout, masked))
+    if not (_checked(view).axes or layout.shape):
+        return load(_as_vector(view), _ONE, masked=True).relabel(SCALAR)
+    whole = view.covers(layout.shape)
+    if masked or isinstance(whole, bool):
+        return _load(_guarded(view, layout, whole is not True))
+    tile = Variable(full(layout, 0, view.format))
+    for condition, is_ragged in ((whole, False), (~whole, True)):
+        with when(condition):
+            tile.value = _load(_guarded(view, layout, is_ragged))
+    return tile.value
+
+
+def _load(access: _Access) -> Tile:
     places: dict[_Address, Place] = {}
     for run in access.runs():
         value = builder().value("load", *access.operands(run), detail=access.detail(run))
         places.update((address, (value, at)) for at, address in enumerate(run))
-    return Tile(layout, gather([[places[address] for address in register] for register in access.registers]))
+    return Tile(access.layout, gather([[places[address] for address in register] for register in access.registers]))
 
 
 def load_near(view: View, shared: Tile, own: Tile) -> Tile:
@@ -43,15 +68,48 @@ def load_near(view: View, shared: Tile, own: Tile) -> Tile:
     return Tile(Layout.vectors((length,), length), [value])
 
 
-def store(view: View, tile: Tile, masked: bool = False) -> None:
-    """Write `tile` at the start of `view`. If `masked`, elements past the view's shape are left out."""
-    if tile.format is not view.format:
+def store(view: View | Tensor, tile: Tile, masked: bool = False) -> None:
+    """Write `tile` at the start of `view`. If `masked`, or in a tensor, elements past the shape are left out."""
+    if not isinstance(tile, Tile):
+        raise TileryError(f"store takes a place and then a tile, not {tile!r}")
+    if tile.format is not (view if isinstance(view, View) else _checked(view)).format:
         raise TileryError(f"cannot store {tile.format} in a view of {view.format}; convert it with .to()")
-    access = _Access(view, tile.layout, masked)
+    if isinstance(view, View):
+        return _store(_Access(view, tile.layout, masked), tile)
+    if not view.writable:
+        raise TileryError(f"{view.name} is an input; to write it, put it after the -> of the kernel's signature")
+    if not (view.axes or tile.shape):
+        return store(_as_vector(view), tile.relabel(_ONE), masked=True)
+    whole = view.covers(tile.shape)
+    branches = [(True, whole is not True)] if masked or isinstance(whole, bool) else [(whole, False), (~whole, True)]
+    for condition, is_ragged in branches:
+        with when(_is_first_holder(tile.layout) & condition):
+            _store(_guarded(view, tile.layout, is_ragged), tile)
+    return None
+
+
+def _store(access: _Access, tile: Tile) -> None:
     places, runs = tile.places(), access.runs()
     values = gather([[places[access.points[address]] for address in run] for run in runs])
     for run, value in zip(runs, values, strict=True):
         builder().effect("store", value, *access.operands(run), detail=access.detail(run))
+
+
+def _checked(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TileryError(f"loads and stores take a tensor or a view first, not {tensor!r}")
+    return tensor
+
+
+def _as_vector(tensor: Tensor) -> Tensor:
+    return replace(tensor, axes=(Axis(1, tensor.format.bytes),))
+
+
+def _guarded(tensor: Tensor, layout: Layout, masked: bool) -> _Access:
+    for axis, size in zip(tensor.axes, layout.shape, strict=True):
+        if axis.window not in (None, size):
+            raise TileryError(f"a {layout.shape} tile does not match a span of {axis.window} in {tensor.name}")
+    return _Access(tensor.view, layout, masked, [axis.floor for axis in tensor.axes] if masked else ())
 
 
 def prefetch(address: Tile, level: int = 1) -> None:
@@ -64,12 +122,16 @@ def prefetch(address: Tile, level: int = 1) -> None:
 class _Access:
     """Where one lane's elements of a tile are in a view."""
 
-    def __init__(self, view: View, layout: Layout, masked: bool) -> None:
+    def __init__(self, view: View, layout: Layout, masked: bool, floors: Sequence[Index | None] = ()) -> None:
+        """Along an axis that has a floor, the elements before it are masked too."""
         view.require_within_blocks(layout.shape)
         blocked = any(blocking.size > 1 for blocking in view.blocking)
         if blocked and (masked or layout.along("lane")):
             raise TileryError("a blocked view takes neither masks nor layouts that span lanes")
-        self.view, self.masked = _at_lane(view, layout), masked
+        starts = lane_starts(layout)
+        self.view = view[tuple(slice(start, None) for start in starts)] if layout.along("lane") else view
+        self.layout, self.masked = layout, masked
+        self.floors = {axis: floor - starts[axis] for axis, floor in enumerate(floors) if floor is not None}
         unit = view.format.bytes
         contiguous = [axis for axis, stride in enumerate(view.strides) if isinstance(stride, int) and stride == unit]
         self.run_axis = contiguous[-1] if contiguous else len(view.shape) - 1
@@ -92,6 +154,8 @@ class _Access:
 
     def runs(self) -> list[list[_Address]]:
         """Neighbouring addresses that one instruction moves: a register's if it can be, else a vector's worth."""
+        if self.run_axis in self.floors:  # a count masks only the end of a run
+            return [[address] for address in sorted(self.points)]
         registers = [sorted(register) for register in dict.fromkeys(map(frozenset, self.registers))]
         if all(len(self._split(register, len(register))) == 1 for register in registers):
             return registers
@@ -125,20 +189,35 @@ class _Access:
         for axis, extent in enumerate(self.view.shape):
             if axis != self.run_axis:
                 count = where(extent > first[axis], count, 0)
+        for axis, floor in self.floors.items():
+            count = where(floor <= first[axis], count, 0)
         known = count.value.literal
         return (pointer.value,) if known is not None and known >= len(run) else (pointer.value, count.value)
 
 
-def _at_lane(view: View, layout: Layout) -> View:
-    """The view from this lane's first element."""
+def lane_starts(layout: Layout) -> list[Index]:
+    """The coordinates of this lane's first element."""
+    starts: list[Index] = [0] * len(layout.shape)
+    for dim, digit in _lane_digits(layout):
+        starts[dim.axis] += digit * dim.stride
+    return starts
+
+
+def _is_first_holder(layout: Layout) -> Tile:
+    """Where several lanes hold the same elements, only one may store them."""
+    first = scalar(True)
+    for dim, digit in _lane_digits(layout):
+        first &= bool(dim.stride) or digit == 0
+    return first
+
+
+def _lane_digits(layout: Layout) -> Iterator[tuple[Dim, Tile]]:
     dims = layout.along("lane")
     if not dims:
-        return view
+        return
     if layout.size("lane") not in (target().wave, builder().function.threads):
         raise TileryError(f"this layout spans {layout.size('lane')} lanes, but {target().name} has {target().wave}")
     lane = lane_id()
-    starts: list[Tile | int] = [0] * len(layout.shape)
     for dim in dims:
-        starts[dim.axis] += lane % dim.size * dim.stride
+        yield dim, lane % dim.size
         lane //= dim.size
-    return view[tuple(slice(start, None) for start in starts)]

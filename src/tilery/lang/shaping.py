@@ -1,6 +1,6 @@
 """Picking, joining and regrouping the elements that one lane holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilery.errors import TileryError
 from tilery.formats import Format
@@ -48,17 +48,6 @@ def reinterpret(tile: Tile, format: Format, axis: int) -> Tile:
     dims[first:first] = [rest] * (rest.size > 1)
     shape = (*tile.shape[:axis], tile.shape[axis] * old // new, *tile.shape[axis + 1 :])
     return Tile(Layout(shape, tuple(dims)), (builder().value("bitcast", each, detail=format) for each in tile.values))
-
-
-def reduce(tile: Tile, axis: int, combine: Callable[[Tile, Tile], Tile]) -> Tile:
-    """Combine the halves of `axis`, whose length is a power of two, until its length is 1."""
-    if tile.shape[axis].bit_count() != 1:
-        raise TileryError(f"reduce needs an axis whose length is a power of two, not {tile.shape[axis]}")
-    while (half := tile.shape[axis] // 2) > 0:
-        shape = (*tile.shape[:axis], half, *tile.shape[axis + 1 :])
-        layout = Layout.vectors(shape, tile.layout.size("element"))
-        tile = combine(*(take(tile, axis, range(start, start + half), layout) for start in (0, half)))
-    return tile
 
 
 def lookup(indices: Tile, table: Sequence[int]) -> Tile:

@@ -84,7 +84,7 @@ class Tile:
             return tuple(0 if extent == 1 else at for at, extent in zip(point, self.shape, strict=True))
 
         if self.layout.offsets("lane") != tuple(map(clipped, layout.offsets("lane"))):
-            raise TileryError("these layouts put elements in different lanes; go through scratch memory")
+            raise TileryError("these layouts put elements in different lanes; move them with tl.relayout")
         places, points = self.places(), layout.points()
         if self.shape != layout.shape:
             points = tuple(tuple(map(clipped, register)) for register in points)
@@ -186,7 +186,18 @@ def _aligned(operands: Iterable[Operand], layout: Layout | None = None) -> list[
 def _elementwise(name: str, operands: Iterable[Operand], detail: Any = None) -> Tile:
     tiles, emit = _aligned(operands), builder().value
     registers = zip(*(tile.values for tile in tiles), strict=True)
-    return Tile(tiles[0].layout, [emit(name, *values, detail=detail) for values in registers])
+    try:
+        return Tile(tiles[0].layout, [emit(name, *values, detail=detail) for values in registers])
+    except TileryError:
+        _explain_formats(name, [tile.format for tile in tiles])
+        raise
+
+
+def _explain_formats(name: str, formats: list[Format]) -> None:
+    if len(set(formats)) > 1:
+        raise TileryError(f"{name} needs one format, but got {' and '.join(map(str, formats))}; convert with .to()")
+    if formats[0].is_float and formats[0].bits < 32:
+        raise TileryError(f"{name} needs f32 or f64: {formats[0]} is only stored and multiplied; use .to(tl.f32)")
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Tile:
