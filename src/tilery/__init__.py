@@ -20,9 +20,12 @@ if TYPE_CHECKING:
     from tilery.api.packed import pack as pack
     from tilery.api.quantize import quantize as quantize
     from tilery.api.quantized import Quantized as Quantized
+    from tilery.api.user import Kernel as Kernel
+    from tilery.api.user import kernel as kernel
     from tilery.emulator import Finding as Finding
     from tilery.kernels.cpu.schedule import Schedule as Schedule
     from tilery.kernels.gpu.schedule import GpuSchedule as GpuSchedule
+    from tilery.kernels.multiplier import engine as engine
     from tilery.runtime.threads import get_num_threads as get_num_threads
     from tilery.runtime.threads import set_num_threads as set_num_threads
 
@@ -39,9 +42,11 @@ _EXPORTS = {
     "api.packed": ("Packed", "pack"),
     "api.quantize": ("quantize",),
     "api.quantized": ("Quantized",),
+    "api.user": ("Kernel", "kernel"),
     "emulator": ("Finding",),
     "kernels.cpu.schedule": ("Schedule",),
     "kernels.gpu.schedule": ("GpuSchedule",),
+    "kernels.multiplier": ("engine",),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -84,6 +84,12 @@ class Layout(NamedTuple):
         more = [Dim("register", shape[axis] // part, axis, part) for axis, part in enumerate(self.shape)]
         return Layout(shape, self.dims + tuple(dim for dim in reversed(more) if dim.size > 1))
 
+    def reduced(self, axis: int) -> Layout:
+        """The layout of a reduction along `axis`, which keeps length 1. The lanes that shared it now hold copies."""
+        kept = (dim for dim in self.dims if dim.axis != axis or dim.hardware == "lane" or not dim.stride)
+        dims = tuple(dim._replace(stride=0) if dim.axis == axis else dim for dim in kept)
+        return Layout((*self.shape[:axis], 1, *self.shape[axis + 1 :]), dims)
+
     def transposed(self) -> Layout:
         """The layout of the tile with its axes reversed. No element moves."""
         last = len(self.shape) - 1

@@ -7,17 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from tilery import codegen
 from tilery.api import amx, options, shapes
 from tilery.api.gpu_operands import GpuForm
 from tilery.api.packed import PackedForm
 from tilery.api.quantized import CodedForm
 from tilery.api.report import Report, measure
 from tilery.api.shapes import Form
+from tilery.api.stages import Stages
 from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import Format, i32
-from tilery.ir import Function, format_function
 from tilery.kernels import choice
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import matmul
@@ -42,31 +41,12 @@ _PATHS = {
 
 
 @dataclass(frozen=True)
-class CompiledMatmul:
+class CompiledMatmul(Stages):
     """One kernel at each stage of compilation. Each stage is made when it is first read."""
 
-    function: Function = field(repr=False)
     engine: Engine | GpuEngine
     schedule: dict[str, int | str]
     notes: list[str] = field(repr=False)
-
-    @cached_property
-    def ir(self) -> str:
-        return format_function(self.function)
-
-    @cached_property
-    def llvm(self) -> str:
-        return codegen.to_llvm(self.function)
-
-    @cached_property
-    def asm(self) -> str:
-        """Assembly; PTX on NVIDIA."""
-        return codegen.to_assembly(self.llvm, self.function.target)
-
-    @cached_property
-    def binary(self) -> bytes:
-        """An ELF object, a loadable AMD code object, or a cubin."""
-        return codegen.to_binary(self.llvm, self.function.target)
 
     @cached_property
     def report(self) -> Report:

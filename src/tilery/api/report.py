@@ -31,7 +31,7 @@ class Report:
         where = "kernel" if self.target.startswith("sm_") else "main loop"
         rows = {
             "target": self.target,
-            "instruction": f"{self.instruction} ({'x'.join(map(str, self.shape))})",
+            "instruction": f"{self.instruction} ({'x'.join(map(str, self.shape))})".removesuffix(" (0x0x0)"),
             "schedule": ", ".join(f"{name} {value}" for name, value in self.schedule.items()),
             "registers": "allocated by ptxas" if self.registers is None else self.registers,
             "spills": "decided by ptxas" if self.spills is None else f"{self.spills} in the {where}",
@@ -75,12 +75,13 @@ def _from_ptxas(ptx: str, target: Target) -> tuple[int | None, int | None, list[
 def measure(
     assembly: str,
     target: Target,
-    instruction: Instruction,
+    instruction: Instruction | None,
     schedule: dict[str, int | str],
     shared_memory: int,
     notes: list[str],
 ) -> Report:
-    loop = main_loop(assembly, instruction.name)
+    name = instruction.name if instruction else "none"
+    loop = main_loop(assembly, name)
     registers, spills = None, None
     if target.is_cpu:
         registers = len(set(re.findall(_VECTOR_REGISTER[target.architecture], "\n".join(loop))))
@@ -94,14 +95,14 @@ def measure(
     mix = Counter(line.split()[line.startswith("@")] for line in loop)
     if spilled := re.search(r"\.private_segment_fixed_size:\s+([1-9]\d*)", assembly):
         notes = [*notes, f"Each lane spills {spilled[1]} bytes to memory, which is slow; use fewer tiles."]
-    if instruction.arithmetic:
+    if instruction and instruction.arithmetic:
         notes = [*notes, f"{instruction.name} {instruction.arithmetic}."]
-    if not (arithmetic := model(instruction, target)).bit_verified:
+    if instruction and not (arithmetic := model(instruction, target)).bit_verified:
         notes = [*notes, f"{instruction.name} is emulated by {arithmetic}."]
-    shape = instruction.m, instruction.n, instruction.k
+    shape = (instruction.m, instruction.n, instruction.k) if instruction else (0, 0, 0)
     return Report(
         target.name,
-        instruction.name,
+        name,
         shape,
         schedule,
         registers,

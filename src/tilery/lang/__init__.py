@@ -14,7 +14,7 @@ from tilery.lang.lanes import barrier, exchange, keep_order
 from tilery.lang.maths import exp, exp2, log, normal_cdf, sigmoid, tanh
 from tilery.lang.matrix import accumulator, mma, sum
 from tilery.lang.memory import load, load_near, prefetch, store
-from tilery.lang.moving import copy, indices, relayout, spread
+from tilery.lang.moving import apply, copy, indices, relayout, spread
 from tilery.lang.reductions import max, min, reduce
 from tilery.lang.shaping import concatenate, lookup, reinterpret, take
 from tilery.lang.spans import Span, grid, span, spans
@@ -38,6 +38,7 @@ __all__ = [
     "Variable",
     "View",
     "accumulator",
+    "apply",
     "atomic",
     "barrier",
     "bf16",

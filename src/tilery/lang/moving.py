@@ -1,5 +1,6 @@
 """Moving elements between layouts and between tensors, and telling where each one is."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tilery.errors import TileryError
@@ -9,9 +10,9 @@ from tilery.lang.context import builder
 from tilery.lang.lanes import barrier
 from tilery.lang.memory import lane_starts, load, store
 from tilery.lang.reductions import checked_axis
-from tilery.lang.spans import as_index, spans
+from tilery.lang.spans import Span, as_index, spans
 from tilery.lang.tensor import Tensor, buffer
-from tilery.lang.tile import Index, Tile, full, scalar
+from tilery.lang.tile import Index, Tile, scalar
 from tilery.lang.tracing import target, wave_id
 from tilery.layout import Layout
 
@@ -53,31 +54,43 @@ def spread(rows: int, columns: int) -> Layout:
 
 def copy(destination: Tensor, source: Tensor | float) -> None:
     """Fill a matrix from another, converting, or with a number. All lanes share the work; follow it with a barrier."""
-    if not (_is_matrix(destination) and (_is_matrix(source) or isinstance(source, int | float))):
-        raise TileryError(f"copy takes tensors with two axes, not {destination!r} and {source!r}")
-    if not _runs_along(destination, 1) and _runs_along(destination, 0):
-        return copy(destination.T, source.T if isinstance(source, Tensor) else source)
-    width = target().vector_bytes // 4
-    if not target().is_cpu:
-        layout = spread(builder().function.threads // 16, 16)
+    if isinstance(source, int | float):
+        apply(lambda: scalar(source, i64 if isinstance(source, int) else f64), destination)
     else:
-        transposes = isinstance(source, Tensor) and _runs_along(source, 0) and not _runs_along(source, 1)
-        layout = spread(min(width, 8) if transposes else 1, min(width, 8) if transposes else width)
+        apply(lambda tile: tile, destination, source)
+
+
+def apply(function: Callable[..., Tile], destination: Tensor, *sources: Tensor) -> None:
+    """Fill a matrix with an elementwise function of others, as `copy` does. A source's axis of size 1 broadcasts."""
+    for tensor in (destination, *sources):
+        if not isinstance(tensor, Tensor) or len(tensor.axes) != 2:
+            raise TileryError(f"copy and apply take tensors with two axes, not {tensor!r}")
+    if _runs_down(destination):
+        return apply(function, destination.T, *(each.T for each in sources))
+    layout = _copying_layout(any(map(_runs_down, sources)))
     for i in spans(destination.shape[0], layout.shape[0]):
         for j in spans(destination.shape[1], layout.shape[1]):
-            tile = load(source[i, j], layout) if isinstance(source, Tensor) else _filled(layout, source)
-            store(destination[i, j], tile.to(destination.format))
+            result = scalar(function(*(_piece(each, (i, j), layout) for each in sources)))
+            store(destination[i, j], result.to(destination.format).relayout(layout))
     return None
 
 
-def _is_matrix(given: object) -> bool:
-    return isinstance(given, Tensor) and len(given.axes) == 2
+def _copying_layout(transposes: bool) -> Layout:
+    if not target().is_cpu:
+        return spread(builder().function.threads // 16, 16)
+    width = target().vector_bytes // 4
+    return spread(min(width, 8), min(width, 8)) if transposes else spread(1, 2 * width)
 
 
-def _filled(layout: Layout, number: float) -> Tile:
-    return full(layout, number, i64 if isinstance(number, int) else f64)
+def _piece(source: Tensor, at: tuple[Span, Span], layout: Layout) -> Tile:
+    key: list[Span | slice] = list(at)
+    for axis, (extent, _, window, _) in enumerate(source.axes):
+        if isinstance(extent, int) and extent == 1 and window is None:
+            key[axis], layout = slice(None), layout.reduced(axis)
+    return load(source[tuple(key)], layout)
 
 
-def _runs_along(tensor: Tensor, axis: int) -> bool:
-    stride = tensor.axes[axis].stride
-    return isinstance(stride, int) and stride == tensor.format.bytes
+def _runs_down(tensor: Tensor) -> bool:
+    """Whether its columns are contiguous, and its rows are not."""
+    down, across = (isinstance(axis.stride, int) and axis.stride == tensor.format.bytes for axis in tensor.axes)
+    return down and not across

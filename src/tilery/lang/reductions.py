@@ -23,8 +23,7 @@ def reduce(tile: Tile, axis: int, combine: Combine) -> Tile:
     for at, dim in enumerate(lanes):
         if dim.axis == axis and dim.stride:
             tile = _fold_lanes(tile, prod(each.size for each in lanes[:at]), dim.size, combine)
-    dims = [dim._replace(stride=0) if dim.axis == axis else dim for dim in tile.layout.dims]
-    return Tile(Layout((*tile.shape[:axis], 1, *tile.shape[axis + 1 :]), tuple(dims)), tile.values)
+    return Tile(tile.layout.reduced(axis), tile.values)
 
 
 def checked_axis(tile: Tile, axis: int) -> int:

@@ -65,13 +65,13 @@ class Tensor:
         shape = [where(self.present, self.axes[0].extent, 0)] if isinstance(self.present, Tile) else []
         return View(self.pointer, self.format, (*shape, *self.shape[len(shape) :]), tuple(a.stride for a in self.axes))
 
-    def covers(self, shape: tuple[Index, ...]) -> Tile | bool:
-        """Whether a tile of this shape lies wholly inside."""
+    def covers(self, shape: tuple[Index | None, ...]) -> Tile | bool:
+        """Whether a tile of this shape lies wholly inside. Along an axis given as None, only its start is tested."""
         if len(shape) != len(self.axes):
             raise TileryError(f"a {shape} tile does not fit {self.name}, which has {len(self.axes)} axes here")
         inside = scalar(self.present)
         for axis, size in zip(self.axes, shape, strict=True):
-            inside &= scalar(axis.extent >= size) & (axis.floor is None or axis.floor <= 0)
+            inside &= scalar(size is None or axis.extent >= size) & (axis.floor is None or axis.floor <= 0)
         return inside if inside.value.literal is None else bool(inside.value.literal)
 
     def __getitem__(self, key: Any) -> Tensor:

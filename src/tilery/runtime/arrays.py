@@ -183,14 +183,14 @@ def new_tensor_address(tensor: Any) -> int:
     return int(tensor.data_ptr())
 
 
-def require_writable(out: Any) -> Any:
+def require_writable(out: Any, name: str = "out") -> Any:
     if isinstance(out, np.ndarray):
         if not out.flags.writeable:
-            raise TileryError("out is read-only")
+            raise TileryError(f"{name} is read-only")
     elif not is_tensor(out):
-        raise TileryError(f"out must be a NumPy array or a PyTorch tensor, not {type(out).__name__}")
+        raise TileryError(f"{name} must be a NumPy array or a PyTorch tensor, not {type(out).__name__}")
     elif out.is_neg():
-        raise TileryError("out is a negated view; pass a plain tensor")
+        raise TileryError(f"{name} is a negated view; pass a plain tensor")
     return out
 
 

@@ -1,0 +1,157 @@
+"""`@tilery.kernel`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache, update_wrapper
+from typing import Any
+
+from tilery.api.user.compiled import CompiledKernel, Operand, Variant, trace
+from tilery.api.user.launch import Launch, scalar_formats
+from tilery.api.user.signature import EMPTY, is_constant, parse
+from tilery.catalog import Target
+from tilery.errors import TileryError, unknown
+from tilery.formats import element, f16, f32
+from tilery.runtime import arrays, threads
+from tilery.runtime.entry import Door
+from tilery.runtime.host import host_target, resolve_target
+
+LARGEST_SIZE = 1 << 40
+
+
+def kernel(
+    signature: str, *, waves: int = 1, sizes: Mapping[str, int] | None = None
+) -> Callable[[Callable[..., object]], Kernel]:
+    """Make a kernel of a function in the tile language.
+
+    `signature` names the axes of its inputs and then its outputs, as in "m k, k n -> m n". Sizes named in
+    capitals are compiled in; `sizes` gives those that `compile` uses unless it is told others. Further parameters are
+    run-time scalars, and keyword-only ones are constants. A program has `waves` waves on a GPU.
+    """
+    if not isinstance(signature, str):
+        raise TileryError("name the axes of the kernel's arrays, as in @tilery.kernel('m k, k n -> m n')")
+    if type(waves) is not int or waves < 1:
+        raise TileryError(f"waves must be a positive int, not {waves!r}")
+    return lambda body: Kernel(body, signature, waves, dict(sizes or {}))
+
+
+class Kernel:
+    """Call it to run it. It is traced and compiled once for each chip and each kind of arguments."""
+
+    def __init__(self, body: Callable[..., object], signature: str, waves: int, sizes: dict[str, int]) -> None:
+        self.signature = parse(signature, body)
+        self.body, self.waves, self.sizes = body, waves, sizes
+        self._specialise = lru_cache(maxsize=256)(self._trace)
+        self._prepare = lru_cache(maxsize=1024, typed=True)(self._plan)
+        update_wrapper(self, body)
+
+    def __call__(self, *given: Any, emulate: str | None = None, **named: Any) -> Any:
+        """Run on this CPU, or in the emulator as the chip named. It gives the outputs, making any that are left out."""
+        signature = self.signature
+        bound = signature.bind(given, named)
+        # The owners keep converted arguments alive until the kernel has run.
+        described, addresses, _owners = zip(
+            *(self._inspect(name, bound[name]) for name in signature.arrays), strict=True
+        )
+        # repr keeps -0.0 apart from 0.0, and 1 from 1.0.
+        scalars = tuple((repr(number := signature.number(name, bound[name])), number) for name in signature.scalars)
+        if emulate is not None and not isinstance(emulate, str):
+            raise TileryError(f"emulate takes a target's name, such as 'gfx942', not {emulate!r}")
+        target = host_target() if emulate is None else resolve_target(emulate)
+        most_threads = threads.get_num_threads() if emulate is None else 0
+        launch, run = self._prepare(described, scalars, self._constants(bound), target, most_threads)
+        places = dict(zip(signature.arrays, addresses, strict=True))
+        for name, allocate in launch.allocators.items():
+            bound[name] = _allocated(name, allocate)
+            places[name] = arrays.inspect(bound[name], name)[1]
+        if not launch.is_empty:
+            launch.require_apart([*places.values()])
+            run(*places.values())
+        for name in signature.outputs:
+            if launch.arrays[name].is_torch and name not in launch.allocators:
+                arrays.note_written(bound[name])
+        results = tuple(bound[name] for name in signature.outputs)
+        return results if len(results) > 1 else results[0]
+
+    def compile(self, target: str = "host", types: Any = None, **values: Any) -> CompiledKernel:
+        """Compile for row-major arrays on any chip, here or not.
+
+        `types` is one element type for every array, or a dict of some; the rest follow the first, or are f32 on a CPU
+        and f16 on a GPU. `values` are sizes, scalars and constants to compile in. The others remain parameters.
+        """
+        signature, chip = self.signature, resolve_target(target)
+        values = self.sizes | values
+        known = [*signature.axes, *signature.scalars, *signature.constants]
+        if stray := [name for name in values if name not in known]:
+            raise unknown(f"size or parameter of {signature.name}:", stray[0], known)
+        bound = signature.constants | values
+        needed = [*filter(is_constant, signature.axes), *signature.constants]
+        if missing := [name for name in needed if bound.get(name, EMPTY) is EMPTY]:
+            raise TileryError(f"{signature.name} is compiled for one value of {', '.join(missing)}; give it")
+        fixed = {axis: _size(axis, values[axis]) for axis in signature.axes if axis in values}
+        numbers = {name: signature.number(name, values[name]) for name in signature.scalars if name in values}
+        operands = self._operands(types, chip)
+        are_floats = [isinstance(numbers.get(name), float) or signature.is_float(name) for name in signature.scalars]
+        formats = scalar_formats(operands, are_floats)
+        return self._trace(Variant(chip, operands, (*fixed.items(), *numbers.items()), formats, self._constants(bound)))
+
+    def _operands(self, types: Any, target: Target) -> tuple[Operand, ...]:
+        names = self.signature.arrays
+        given = types if isinstance(types, Mapping) else {} if types is None else dict.fromkeys(names, types)
+        if stray := [name for name in given if name not in names]:
+            raise unknown(f"array of {self.signature.name}:", stray[0], names)
+        usual = next((given[name] for name in names if name in given), f32 if target.is_cpu else f16)
+        formats = [element(given.get(name, usual)) for name in names]
+        if narrow := [format for format in formats if format.bits % 8]:
+            raise TileryError(f"a kernel's arrays have elements of whole bytes; pass {narrow[0]}'s codes as u8")
+        return tuple(map(Operand, formats))
+
+    def _inspect(self, name: str, value: Any) -> tuple[arrays.Signature | None, int, object]:
+        if name in self.signature.outputs:
+            return (None, 0, None) if value is None else arrays.inspect(arrays.require_writable(value, name), name)
+        if isinstance(value, arrays.Prepared):
+            raise TileryError(f"{name} is packed for tilery.matmul; pass a kernel a plain array")
+        return arrays.inspect(value, name)
+
+    def _constants(self, bound: Mapping[str, Any]) -> tuple[tuple[str, type, Any], ...]:
+        for name in self.signature.constants:
+            try:
+                hash(bound[name])
+            except TypeError:
+                raise TileryError(f"{name} is compiled in, so it must be hashable, as a tuple is") from None
+        return tuple((name, type(bound[name]), bound[name]) for name in self.signature.constants)
+
+    def _trace(self, variant: Variant) -> CompiledKernel:
+        return trace(self.body, self.signature, variant, 1 if variant.target.is_cpu else self.waves)
+
+    def _plan(
+        self,
+        described: tuple[arrays.Signature | None, ...],
+        scalars: tuple[tuple[str, int | float], ...],
+        constants: tuple[tuple[str, type, Any], ...],
+        target: Target,
+        most_threads: int,
+    ) -> tuple[Launch, Door]:
+        """With no threads, it is for the emulator."""
+        signature = self.signature
+        pairs = zip(signature.arrays, described, strict=True)
+        given = {name: arrays.describe(each, name) if each else None for name, each in pairs}
+        numbers = {name: number for name, (_, number) in zip(signature.scalars, scalars, strict=True)}
+        launch = Launch(signature, self._specialise, given, numbers, constants, target)
+        return launch, launch.on_cpu(most_threads) if most_threads and not launch.is_empty else launch.emulate
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.signature.name}: {self.signature.text}>"
+
+
+def _size(axis: str, size: Any) -> int:
+    if isinstance(size, bool) or not hasattr(size, "__index__") or not 1 <= size <= LARGEST_SIZE:
+        raise TileryError(f"{axis} must be an integer from 1 to 2^40, not {size!r}")
+    return int(size)
+
+
+def _allocated(name: str, allocate: Callable[[], Any]) -> Any:
+    try:
+        return allocate()
+    except (MemoryError, RuntimeError, ValueError) as error:
+        raise TileryError(f"{name} cannot be allocated: {error}") from None
