@@ -195,7 +195,8 @@ def _elementwise(name: str, operands: Iterable[Operand], detail: Any = None) -> 
 
 def _explain_formats(name: str, formats: list[Format]) -> None:
     if len(set(formats)) > 1:
-        raise TileryError(f"{name} needs one format, but got {' and '.join(map(str, formats))}; convert with .to()")
+        given = " and ".join(map(str, formats))
+        raise TileryError(f"{name} needs operands of one type, but got {given}; convert with .to()")
     if formats[0].is_float and formats[0].bits < 32:
         raise TileryError(f"{name} needs f32 or f64: {formats[0]} is only stored and multiplied; use .to(tl.f32)")
 
