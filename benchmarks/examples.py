@@ -30,10 +30,8 @@ def example(name):
 def compare(label, ours, theirs):
     got, expected = ours().float(), theirs().float()
     assert (got - expected).abs().max() <= 0.03 * expected.abs().max()
-    times = best_times({"ours": ours, "theirs": theirs}, drop_slow=False)
-    print(
-        f"{label:<28}{times['ours'] * 1e3:9.2f} ms{times['theirs'] * 1e3:9.2f} ms{times['theirs'] / times['ours']:7.2f}x"
-    )
+    mine, other = best_times({"ours": ours, "theirs": theirs}, drop_slow=False).values()
+    print(f"{label:<28}{mine * 1e3:9.2f} ms{other * 1e3:9.2f} ms{other / mine:7.2f}x")
 
 
 def attention(torch, dtype):

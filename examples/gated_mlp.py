@@ -10,13 +10,13 @@ import tilery
 from tilery import lang as tl
 
 
-@tilery.kernel("M k, n k, n k -> M n", sizes={"M": 8})
-def gated_mlp(x: tl.Tensor, gate: tl.Tensor, up: tl.Tensor, out: tl.Tensor) -> None:
+@tilery.kernel("M k, n k, n k -> M n", sizes={"M": 8}, choices={"tiles": (8, 16, 32, 64)})
+def gated_mlp(x: tl.Tensor, gate: tl.Tensor, up: tl.Tensor, out: tl.Tensor, *, tiles: int = 32) -> None:
     m, n = out.shape
     engine = tilery.engine(x.format, gate.format, along_k=True, rows=m)
     height = tl.round_up(min(m, 32), engine.rows)
     # A CPU's program reads long runs of many rows of weights. A GPU has more programs, with less memory each.
-    tiles, depth = (32, 4096 if height <= 4 else 1024) if tl.target().is_cpu else (1, 128)
+    tiles, depth = (tiles, 4096 if height <= 4 else 1024) if tl.target().is_cpu else (1, 128)
     rows, columns = tl.grid((m, height), (n, tiles * engine.columns))
 
     staged = tl.buffer(engine.a_format, height, depth)

@@ -1,12 +1,16 @@
 """Operands, a float64 reference, and other things that several test files share."""
 
 import ctypes
+import functools
 import math
 import mmap
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
+import types
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +23,7 @@ from tilery.runtime.entry import door
 from tilery.runtime.host import host_target
 from tilery.scaled_formats import SCALED
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float32, bfloat16, np.float16, np.float64]
 BYTES = [np.int8, np.uint8]
@@ -105,3 +110,9 @@ def run_kernel(body, *arrays):
     target = host_target()
     function = tl.trace(kernel, target, {f"p{index}": tl.pointer for index in range(len(arrays))}, "test")
     door(load(to_object(to_llvm(function), target), "test", target), 0, 1, range(len(arrays)), [])(*arrays)
+
+
+@functools.cache
+def example(name):
+    """A file of examples/, as a namespace."""
+    return types.SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))

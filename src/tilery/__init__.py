@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from tilery.api.compile import CompiledMatmul as CompiledMatmul
     from tilery.api.compile import compile_matmul as compile_matmul
     from tilery.api.explain import explain as explain
+    from tilery.api.export import export as export
+    from tilery.api.export import export_operand as export_operand
     from tilery.api.instructions import assemble as assemble
     from tilery.api.instructions import disassemble as disassemble
     from tilery.api.instructions import instruction as instruction
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from tilery.api.packed import pack as pack
     from tilery.api.quantize import quantize as quantize
     from tilery.api.quantized import Quantized as Quantized
+    from tilery.api.tuning.matmul import tune as tune
     from tilery.api.user import Kernel as Kernel
     from tilery.api.user import kernel as kernel
     from tilery.emulator import Finding as Finding
@@ -36,12 +39,14 @@ _EXPORTS = {
     "api.checkpoints": ("load",),
     "api.compile": ("CompiledMatmul", "compile_matmul"),
     "api.explain": ("explain",),
+    "api.export": ("export", "export_operand"),
     "api.instructions": ("assemble", "disassemble", "instruction", "instructions"),
     "api.matmul": ("matmul",),
     "api.mma": ("mma",),
     "api.packed": ("Packed", "pack"),
     "api.quantize": ("quantize",),
     "api.quantized": ("Quantized",),
+    "api.tuning.matmul": ("tune",),
     "api.user": ("Kernel", "kernel"),
     "emulator": ("Finding",),
     "kernels.cpu.schedule": ("Schedule",),

@@ -14,6 +14,13 @@ def missing_extra(what: str, extra: str) -> TileryError:
     )
 
 
+def quoted(line: tuple[str, int] | None) -> str:
+    """A line's place and text, on a line of their own."""
+    from linecache import getline
+
+    return f"\n  {line[0]}:{line[1]}: {getline(*line).strip()}".rstrip(": ") if line else ""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> TileryError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     from difflib import get_close_matches

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -26,14 +27,20 @@ _DEPTH = 128
 def plan_to_run(problem: Problem, target: Target, most_threads: int, wanted: schedule.Schedule | None) -> schedule.Plan:
     """`schedule.plan`, for a kernel that this process may run."""
     plan = schedule.plan(problem, target, most_threads, wanted)
-    if not plan.recipe.uses_amx:
+    if not plan.recipe.uses_amx or may_run(target, [plan.recipe.engine.instruction]):
         return plan
+    return schedule.plan(problem, amx.without_amx(target), most_threads, wanted)
+
+
+def may_run(target: Target, instructions: Iterable[Instruction]) -> bool:
+    """Whether Linux lets this process use AMX, with a warning if not. A wrong answer from the CPU is an error."""
     if refusal := _refusal(target):
         warnings.warn(refusal, RuntimeWarning, stacklevel=1)  # from one place, so that it is shown once
-        return schedule.plan(problem, amx.without_amx(target), most_threads, wanted)
-    if error := wrong_answer(target, plan.recipe.engine.instruction):
-        raise TileryError(f"{error}, so it is not to be trusted; set TILERY_TARGET=znver5 to use AVX-512 instead")
-    return plan
+        return False
+    for instruction in instructions:
+        if error := wrong_answer(target, instruction):
+            raise TileryError(f"{error}, so it is not to be trusted; set TILERY_TARGET=znver5 to use AVX-512 instead")
+    return True
 
 
 def plan_to_show(

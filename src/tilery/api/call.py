@@ -11,6 +11,7 @@ import numpy as np
 from tilery.api import amx, options, shapes
 from tilery.api.quantized import CodedForm
 from tilery.api.shapes import Form
+from tilery.api.tuning import winners
 from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.kernels.cpu import matmul
@@ -39,14 +40,17 @@ class Call:
 
     def __post_init__(self) -> None:
         problem = shapes.to_problem(self.a, self.b, self.result, self.bias, self.forms)
-        problem = problem._replace(activation=self.activation, precision=self.precision)
+        self.problem = problem = problem._replace(activation=self.activation, precision=self.precision)
         self.new_result = arrays.allocator(self.result)
         self.run: Door = lambda *_: None  # takes a, b, out and bias
         if 0 not in self.result.shape:
             self.run = self._launcher(problem)
 
     def _launcher(self, problem: Problem) -> Door:
-        plan = amx.plan_to_run(problem, self.target, self.most_threads, options.for_cpu(self.wanted, self.target))
+        wanted = options.for_cpu(self.wanted, self.target) or winners.for_matmul(
+            problem, self.target, self.most_threads
+        )
+        plan = amx.plan_to_run(problem, self.target, self.most_threads, wanted)
         self._table = np.array(plan.batch_table, np.int64)
         kernel = compiled("matmul", matmul.trace, plan.recipe)
         numbers = address_of(self._table), *plan.geometry

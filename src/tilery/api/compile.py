@@ -47,6 +47,9 @@ class CompiledMatmul(Stages):
     engine: Engine | GpuEngine
     schedule: dict[str, int | str]
     notes: list[str] = field(repr=False)
+    problem: Problem | None = field(default=None, repr=False)
+    finishers: int = 0  # where a GPU splits K, the programs of the second launch
+    workspace_bytes: int = 0
 
     @cached_property
     def report(self) -> Report:
@@ -87,8 +90,10 @@ def compile_matmul(
         instruction = str(instruction).lower()
     wanted = options.schedule_from(schedule)
     if chip.is_cpu:
-        return _for_cpu(problem, chip, instruction, options.for_cpu(wanted, chip))
-    return _for_gpu(problem, chip, instruction, options.for_gpu(wanted, chip) or GpuSchedule())
+        return replace(_for_cpu(problem, chip, instruction, options.for_cpu(wanted, chip)), problem=problem)
+    return replace(
+        _for_gpu(problem, chip, instruction, options.for_gpu(wanted, chip) or GpuSchedule()), problem=problem
+    )
 
 
 def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_layout: str, bias: bool) -> Problem:
@@ -145,7 +150,9 @@ def _for_gpu(problem: Problem, target: Target, instruction: str | None, schedule
         raise TileryError(f"instruction is {instruction}, but the schedule's is {schedule.instruction}; give one")
     schedule = replace(schedule, instruction=instruction or schedule.instruction)
     chosen = choice.plan(problem, target, schedule)
-    return CompiledMatmul(choice.trace(chosen), *choice.describe(chosen, named=bool(schedule.instruction)))
+    described = choice.describe(chosen, named=bool(schedule.instruction))
+    finishers = sum(launch.programs for launch in chosen.launches[1:])
+    return CompiledMatmul(choice.trace(chosen), *described, finishers=finishers, workspace_bytes=chosen.workspace_bytes)
 
 
 def _why(problem: Problem, engine: Engine, named: str | None) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilery.catalog import Instruction, Target
@@ -43,10 +44,14 @@ class Report:
         )
 
 
+def matcher(mnemonic: str) -> Callable[[str], object]:
+    return re.compile(re.escape(mnemonic).replace("231", r"\d+")).match  # LLVM picks an FMA's operand order
+
+
 def main_loop(assembly: str, mnemonic: str) -> list[str]:
     """The lines of the innermost loop with the most of `mnemonic`, or all lines if no loop has it."""
     lines = [line.strip().removeprefix("{vex}\t") for line in assembly.splitlines()]
-    is_wanted = re.compile(re.escape(mnemonic).replace("231", r"\d+")).match  # LLVM picks an FMA's operand order
+    is_wanted = matcher(mnemonic)
     labels: dict[str, int] = {}
     loops = []
     for at, line in enumerate(lines):

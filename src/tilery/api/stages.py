@@ -5,6 +5,7 @@ from functools import cached_property
 
 from tilery import codegen
 from tilery.ir import Function, format_function
+from tilery.ir.matrix_rules import TILE_OPERATIONS
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,10 @@ class Stages:
     """Each stage is made when it is first read."""
 
     function: Function = field(repr=False)
+
+    @cached_property
+    def uses_amx(self) -> bool:
+        return any(op.name in TILE_OPERATIONS for op in self.function.body.walk())
 
     @cached_property
     def ir(self) -> str:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "run": "run",
     "compile": "compile",
+    "tune": "tune",
     "targets": "targets",
     "instructions": "instructions",
     "explain": "explain",

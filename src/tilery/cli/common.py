@@ -3,9 +3,12 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
+
+from tilery.errors import TileryError
 
 M = Annotated[int | None, Option("-m", help="Rows of A.", show_default=False)]
 N = Annotated[int | None, Option("-n", help="Columns of B.", show_default=False)]
@@ -17,6 +20,37 @@ Bias = Annotated[bool, Option("--bias", help="Add a bias to each column.")]
 Activation = Annotated[str | None, Option(metavar="NAME", help="relu, gelu, gelu_tanh or silu.", show_default=False)]
 Precision = Annotated[str, Option(metavar="NAME", help="exact, or the rounding to permit: tf32, bf16 or int8.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+BLayout = Annotated[str, Option(help="How B is stored: kn, nk or packed.")]
+KernelName = Annotated[str | None, Argument(metavar="[FILE.py:KERNEL]", help="Your kernel.", show_default=False)]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE,...", help="Your kernel's sizes, constants and types.", show_default=False),
+]
+
+
+def fields(texts: Iterable[str] | None) -> dict[str, Any]:
+    """The values of lists such as tiles_m=4,stages=2."""
+    found: dict[str, Any] = {}
+    for part in (part for text in texts or () for part in text.split(",")):
+        name, _, value = map(str.strip, part.partition("="))
+        if not (name and value) or name in found:
+            raise TileryError(f"a list gives each field once, as in tiles_m=4,stages=2; {part[:40]!r} does not")
+        found[name] = _value(value)
+    return found
+
+
+def _value(text: str) -> object:
+    for kind in (int, float) if len(text) < 30 else ():
+        with suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def require_apart(kernel: str | None, settings: object, is_for_matmul: bool) -> None:
+    if kernel and is_for_matmul:
+        raise TileryError("some of these options are the matmul's; your kernel takes -m -n -k, --a --b --out and --set")
+    if settings and not kernel:
+        raise TileryError("--set is for your own kernel; name one as FILE.py:KERNEL")
 
 
 def print_json(value: object) -> None:

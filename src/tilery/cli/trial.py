@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,34 +63,42 @@ class Outcome:
     finding: str | None = None
 
 
+class Operands(NamedTuple):
+    a: Any
+    b: Any
+    options: dict[str, Any]  # for matmul
+    values: tuple[NDArray[Any], NDArray[Any]]  # of a and b
+    sums: Format
+    check: Callable[[Any], tuple[float, bool]]  # a result's error against float64, and whether it passes
+
+
+def make_operands(case: Case, target: Target) -> Operands:
+    m, n, k = case[:3]
+    _require_modest(m, n, k, not can_run(target))
+    left, right = options.operand_formats(case.a, case.b)
+    result, sums = options.result_format(left, right, case.out), f64 if f64 in (left, right) else f32
+    rng = np.random.default_rng(0)
+    (a, a_values), (b, b_values) = _operand(rng, left, (m, k), 1), _operand(rng, right, (k, n), 0)
+    bias = random(rng, result, n) if case.bias else None
+    given = {"bias": bias, "activation": case.activation, "out_dtype": result, "precision": case.precision}
+    tolerance = _tolerance(sums, result, k, case.precision != "exact", target)
+    check = _checker(a_values, b_values, bias, case.activation, tolerance)
+    return Operands(a, b, given, (a_values, b_values), sums, check)
+
+
 def try_case(case: Case, target: Target) -> Outcome:
     """On the hardware if it is here, and else in the emulator."""
     (m, n, k), emulate = case[:3], None if can_run(target) else target.name
     with standing_in_for(host_target() if emulate else target):
         layout = "packed" if target.is_cpu else "kn"
         instruction = compile_matmul(emulate or "host", **case._asdict(), b_layout=layout).engine.instruction
-        _require_modest(m, n, k, bool(emulate))
-        left, right = options.operand_formats(case.a, case.b)
-        result = options.result_format(left, right, case.out)
-        rng = np.random.default_rng(0)
-        (given, a), (packed, b) = _operand(rng, left, (m, k), 1), _operand(rng, right, (k, n), 0)
-        bias = _random(rng, result, n) if case.bias else None
-        multiply = partial(
-            matmul,
-            given,
-            pack(packed),
-            bias=bias,
-            activation=case.activation,
-            out_dtype=result,
-            precision=case.precision,
-            emulate=emulate,
-        )
+        made = make_operands(case, target)
+        multiply = partial(matmul, made.a, pack(made.b), **made.options, emulate=emulate)
         got, seconds, measures = _emulated(multiply) if emulate else (multiply(), _best_time(multiply), {})
-    sums = f64 if f64 in (left, right) else f32
-    tolerance = _tolerance(sums, result, k, case.precision != "exact", target)
-    error, passed = (None, False) if got is None else _check(got, a, b, bias, case.activation, tolerance)
+    left, right = options.operand_formats(case.a, case.b)
+    error, passed = (None, False) if got is None else made.check(got)
     if not emulate:
-        x, y = (each.astype(numpy_dtype(sums), copy=False) for each in (a, b))
+        x, y = (each.astype(numpy_dtype(made.sums), copy=False) for each in made.values)
         measures = {"gigaops": 2 * m * n * k / seconds / 1e9, "numpy_seconds": _best_time(lambda: x @ y)}
     fused = "".join(f"+{part}" for part in ("bias" if case.bias else None, case.activation) if part)
     product = f"{m}x{n}x{k} {left if left is right else f'{left}*{right}'}{fused}"
@@ -127,13 +135,13 @@ def _operand(
 ) -> tuple[Any, NDArray[Any]]:
     """A random operand, and its values."""
     if isinstance(format, Format):
-        array = _random(rng, format, *shape)
+        array = random(rng, format, *shape)
         return array, array
-    quantized = quantize(_random(rng, f32, *shape), format.name, axis)
+    quantized = quantize(random(rng, f32, *shape), format.name, axis)
     return quantized, quantized.dequantize()
 
 
-def _random(rng: np.random.Generator, format: Format, *shape: int) -> NDArray[Any]:
+def random(rng: np.random.Generator, format: Format, *shape: int) -> NDArray[Any]:
     if format.is_float:
         return rng.standard_normal(shape, np.float64 if format is f64 else np.float32).astype(numpy_dtype(format))
     return rng.integers(max(int(format.min), -128), min(int(format.max), 255), shape, np.int16, True).astype(
@@ -149,15 +157,24 @@ def _tolerance(sums: Format, result: Format, k: int, rounds_inputs: bool, target
     return summing + 2.0**-result.mantissa + rounds_inputs * 2.0 ** (1 - bf16.mantissa)
 
 
-def _check(got: Any, a: Any, b: Any, bias: Any, activation: str | None, tolerance: float) -> tuple[float, bool]:
+def _checker(
+    a: Any, b: Any, bias: Any, activation: str | None, tolerance: float
+) -> Callable[[Any], tuple[float, bool]]:
     rows = np.unique(np.linspace(0, len(a) - 1, CHECKED_ROWS, dtype=int))
-    sums = a[rows].astype(np.float64) @ b.astype(np.float64) + (0 if bias is None else bias.astype(np.float64))
-    expected, seen = _REFERENCES[activation](sums), got[rows].astype(np.float64)
-    with np.errstate(over="ignore"):
-        overflowed = np.isinf(seen) & (seen == expected.astype(got.dtype))  # rightly, in a narrow result
-    difference = np.where(overflowed, 0, np.abs(seen - expected))
-    error = float(difference.max() / (np.abs(sums).max() or 1))
-    return error, error <= tolerance
+
+    @cache  # and not before it is needed, since NumPy's threads would spin while the product is timed
+    def reference() -> tuple[Floats, float]:
+        sums = a[rows].astype(np.float64) @ b.astype(np.float64) + (0 if bias is None else bias.astype(np.float64))
+        return _REFERENCES[activation](sums), np.abs(sums).max() or 1
+
+    def check(got: Any) -> tuple[float, bool]:
+        (expected, largest), seen = reference(), got[rows].astype(np.float64)
+        with np.errstate(over="ignore"):
+            overflowed = np.isinf(seen) & (seen == expected.astype(got.dtype))  # rightly, in a narrow result
+        error = float(np.where(overflowed, 0, np.abs(seen - expected)).max() / largest)
+        return error, error <= tolerance
+
+    return check
 
 
 def _best_time(call: Callable[[], object]) -> float:

@@ -11,10 +11,11 @@ from tilery.emulator import marks
 from tilery.emulator.background import Background, engine_waves
 from tilery.emulator.buffers import lazy_zeros
 from tilery.emulator.clocks import GLOBAL, SCRATCH, Clocks
-from tilery.emulator.findings import Engine, Finding, Kind, finding, quoted, with_cause
+from tilery.emulator.findings import Engine, Finding, Kind, finding, with_cause
 from tilery.emulator.launch import Area, Launch
 from tilery.emulator.values import Lanes, element_at, first_true
 from tilery.emulator.watcher import ATOMIC, MOST_SITES, THREAD_SHIFT, Fault, Grid, Region, Report, watcher
+from tilery.errors import quoted
 from tilery.ir import Op
 from tilery.runtime.memory import address_of
 

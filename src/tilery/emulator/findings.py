@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from linecache import getline
 from typing import Literal, NamedTuple
 
-from tilery.errors import TileryError
+from tilery.errors import TileryError, quoted
 from tilery.ir import Function
 from tilery.ir.nodes import Line
 
@@ -44,11 +43,6 @@ def finding(
     error = Finding(f"{heading}: {thread} {what}{quoted(line)}" if thread else f"{heading}: {what}{quoted(line)}")
     error.kind, error.line, error.thread, error.address = kind, line, thread, address
     return error
-
-
-def quoted(line: Line | None) -> str:
-    """A line's place and text, on a line of their own."""
-    return f"\n  {line[0]}:{line[1]}: {getline(*line).strip()}".rstrip(": ") if line else ""
 
 
 def with_cause(error: Finding, cause: str) -> Finding:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from math import gcd
 
 from tilery import lang as tl
-from tilery.catalog import Instruction
+from tilery.catalog import Instruction, instructions
 from tilery.errors import TileryError
 from tilery.formats import Format, element
+from tilery.kernels import multiplier_amx
 from tilery.kernels.codes import container, decode
 from tilery.kernels.selection import choose_engine
 
@@ -42,7 +43,7 @@ class Multiplier:
         return piece.tiled((rows, columns))
 
     def _piece(self, columns: int) -> tl.Layout:
-        if not self.instruction.along_k:
+        if not (self.instruction.along_k or self.instruction.unit == "tiles"):
             return self.instruction.c.layout
         width = gcd(columns, self.instruction.c.width)
         return tl.Layout.vectors((1, width), width)
@@ -66,7 +67,11 @@ class Multiplier:
                 )
         if total is not None and (not isinstance(total, tl.Tile) or total.shape != shape):
             raise TileryError(f"cannot add a {shape} product to {total!r}")
-        return self._product(a, b, tl.minimum(a.shape[1], b.shape[0]), shape, total)
+        depth = tl.minimum(a.shape[1], b.shape[0])
+        if self.instruction.unit != "tiles":
+            return self._product(a, b, depth, shape, total)
+        total = self.full(*shape) if total is None else total
+        return multiplier_amx.product(self.instruction, a, b, depth, total, lambda x: _converted(x, self.b_format))
 
     def _product(
         self, a: tl.Tensor, b: tl.Tensor, depth: tl.Tile, shape: tuple[int, int], total: tl.Tile | None
@@ -112,23 +117,29 @@ def engine(
 
     `along_k` suits a CPU to operands that are both contiguous along K. `rows` is the most that A will have.
     """
-    target, formats = tl.target(), (element(a), element(a if b is None else b))
+    formats = element(a), element(a if b is None else b)
     if rows is not None and (not isinstance(rows, int) or rows < 1):
         raise TileryError(f"rows must be a positive int that is known while tracing, not {rows!r}")
     if not isinstance(instruction, Instruction):
-        along_k = along_k and target.is_cpu
-        chosen = choose_engine(target, *formats, along_k=along_k, name=instruction and str(instruction).lower())
-        # The matmul corrects for a shifted B afterwards. Here both operands are widened instead.
-        wide = tl.i16 if target.architecture == "x86" else tl.i32
-        instruction = (choose_engine(target, wide, wide, along_k=along_k) if chosen.b_shift else chosen).instruction
-    if not instruction.is_plain:
-        raise TileryError(f"an engine repeats one dense product of vectors; use tl.issue for {instruction.name}")
+        instruction = _choose(formats, instruction and str(instruction).lower(), along_k and tl.target().is_cpu)
+    if not (instruction.is_plain or instruction.unit == "tiles"):
+        raise TileryError(f"an engine repeats one dense product; use tl.issue for {instruction.name}")
     return Multiplier(instruction, *_tile(instruction, rows))
+
+
+def _choose(formats: tuple[Format, Format], name: str | None, along_k: bool) -> Instruction:
+    target = tl.target()
+    for each in () if along_k else instructions(target):
+        if each.unit == "tiles" and (each.a.format, each.b.format) == formats and name in (None, each.name):
+            return each
+    chosen = choose_engine(target, *formats, along_k=along_k, name=name)
+    # The matmul corrects its sums for a shifted B. Here both operands are widened instead.
+    return (choose_engine(target, tl.i16, tl.i16, along_k=along_k) if chosen.b_shift else chosen).instruction
 
 
 def _tile(instruction: Instruction, most_rows: int | None) -> tuple[int, int]:
     target = tl.target()
-    if not target.is_cpu:
+    if instruction.unit == "tiles" or not target.is_cpu:
         return tl.round_up(min(most_rows or 32, 32), instruction.m), tl.round_up(32, instruction.n)
     # Three quarters of the registers hold sums. The rest hold one operand, while the other passes by.
     down = target.registers // 4

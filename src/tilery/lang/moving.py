@@ -91,6 +91,4 @@ def _piece(source: Tensor, at: tuple[Span, Span], layout: Layout) -> Tile:
 
 
 def _runs_down(tensor: Tensor) -> bool:
-    """Whether its columns are contiguous, and its rows are not."""
-    down, across = (isinstance(axis.stride, int) and axis.stride == tensor.format.bytes for axis in tensor.axes)
-    return down and not across
+    return tensor.is_contiguous(0) and not tensor.is_contiguous(1)

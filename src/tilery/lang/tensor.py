@@ -55,6 +55,10 @@ class Tensor:
             raise TileryError(f"axis {axis} of {self.name} has a run-time size here; index it with a span")
         return window or positive(extent, f"the size of axis {axis} of {self.name}")
 
+    def is_contiguous(self, axis: int) -> bool:
+        stride = self.axes[axis].stride
+        return isinstance(stride, int) and stride == self.format.bytes
+
     @property
     def T(self) -> Tensor:
         return replace(self, axes=self.axes[::-1])

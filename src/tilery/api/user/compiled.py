@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from linecache import getline
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +16,13 @@ from tilery import lang as tl
 from tilery.api.report import Report, measure
 from tilery.api.stages import Stages
 from tilery.api.user.signature import Signature
-from tilery.catalog import Target
-from tilery.errors import TileryError
+from tilery.catalog import Instruction, Target
+from tilery.errors import TileryError, quoted
 from tilery.formats import Format
 from tilery.ir import Function, verify
 from tilery.ir.evaluation import count_programs, grid_operations
+
+Constants = tuple[tuple[str, type, Any], ...]  # with their types, since 1 == 1.0
 
 _PACKAGE = Path(__file__).parents[2]
 # Python's words for common slips, and what to do about each.
@@ -48,7 +49,7 @@ class Variant(NamedTuple):
     operands: tuple[Operand, ...]
     fixed: tuple[tuple[str, int | float], ...]  # the sizes and scalars that are compiled in
     scalars: tuple[Format, ...]
-    constants: tuple[tuple[str, type, Any], ...]  # with their types, since 1 == 1.0
+    constants: Constants
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,20 @@ class CompiledKernel(Stages):
     variant: Variant = field(repr=False)
 
     @cached_property
+    def instructions(self) -> list[Instruction]:
+        """Its matrix instructions, the most often issued first."""
+        counts = Counter(op.detail for op in self.function.body.walk() if op.name == "mma")
+        return [each for each, _ in counts.most_common()]
+
+    @cached_property
     def report(self) -> Report:
         function = self.function
-        used = Counter(op.detail for op in function.body.walk() if op.name == "mma")
         programs = count_programs(function, {})
         schedule: dict[str, int | str] = {"waves": function.waves}
         schedule["programs"] = "by the arguments" if programs is None else programs
-        instruction = used.most_common(1)[0][0] if used else None
+        instruction = next(iter(self.instructions), None)
         notes = [] if instruction else ["This kernel has no matrix instruction."]
-        if instruction and "amx-tile" in function.target.features and instruction.unit != "tiles":
+        if instruction and "amx-tile" in function.target.features and not self.uses_amx:
             notes.append(f"This kernel does not use AMX: it multiplies with {instruction.name}.")
         return measure(self.asm, function.target, instruction, schedule, function.scratch_bytes, notes)
 
@@ -148,8 +154,7 @@ def _at_the_authors_line(body: Callable[..., object], target: Target) -> Iterato
         line = authors_line(error) or (body.__code__.co_filename, body.__code__.co_firstlineno)
         hint = next((f"; {hint}" for words, hint in _HINTS.items() if words in str(error)), "")
         what = str(error) if isinstance(error, TileryError) else f"{type(error).__name__}: {error}{hint}"
-        place = f"{line[0]}:{line[1]}: {getline(*line).strip()}".rstrip(": ")
-        raise TileryError(f"in {body.__name__}, for {target.name}: {what}\n  {place}") from error
+        raise TileryError(f"in {body.__name__}, for {target.name}: {what}{quoted(line)}") from error
 
 
 def authors_line(error: BaseException) -> tuple[str, int] | None:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import lru_cache, update_wrapper
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial, update_wrapper
 from typing import Any
 
-from tilery.api.user.compiled import CompiledKernel, Operand, Variant, trace
+from tilery.api import amx
+from tilery.api.tuning import winners
+from tilery.api.tuning.search import Fields, Tuning
+from tilery.api.user import tuning
+from tilery.api.user.compiled import CompiledKernel, Constants, Operand, Variant, trace
 from tilery.api.user.launch import Launch, scalar_formats
 from tilery.api.user.signature import EMPTY, is_constant, parse
 from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import element, f16, f32
 from tilery.runtime import arrays, threads
+from tilery.runtime.amx import without_amx
+from tilery.runtime.arrays import Array
 from tilery.runtime.entry import Door
 from tilery.runtime.host import host_target, resolve_target
 
@@ -20,27 +26,35 @@ LARGEST_SIZE = 1 << 40
 
 
 def kernel(
-    signature: str, *, waves: int = 1, sizes: Mapping[str, int] | None = None
+    signature: str,
+    *,
+    waves: int = 1,
+    sizes: Mapping[str, int] | None = None,
+    choices: Mapping[str, Sequence[int | str]] | None = None,
 ) -> Callable[[Callable[..., object]], Kernel]:
     """Make a kernel of a function in the tile language.
 
     `signature` names the axes of its inputs and then its outputs, as in "m k, k n -> m n". Sizes named in
     capitals are compiled in; `sizes` gives those that `compile` uses unless it is told others. Further parameters are
-    run-time scalars, and keyword-only ones are constants. A program has `waves` waves on a GPU.
+    run-time scalars, and keyword-only ones are constants. `choices` lists the values of constants that `tune`
+    may try. A program has `waves` waves on a GPU.
     """
     if not isinstance(signature, str):
         raise TileryError("name the axes of the kernel's arrays, as in @tilery.kernel('m k, k n -> m n')")
     if type(waves) is not int or waves < 1:
         raise TileryError(f"waves must be a positive int, not {waves!r}")
-    return lambda body: Kernel(body, signature, waves, dict(sizes or {}))
+    return lambda body: Kernel(body, signature, waves, dict(sizes or {}), choices or {})
 
 
 class Kernel:
     """Call it to run it. It is traced and compiled once for each chip and each kind of arguments."""
 
-    def __init__(self, body: Callable[..., object], signature: str, waves: int, sizes: dict[str, int]) -> None:
+    def __init__(
+        self, body: Callable[..., object], signature: str, waves: int, sizes: dict[str, int], choices: Fields
+    ) -> None:
         self.signature = parse(signature, body)
         self.body, self.waves, self.sizes = body, waves, sizes
+        self.choices = tuning.checked_choices(choices, self.signature)
         self._specialise = lru_cache(maxsize=256)(self._trace)
         self._prepare = lru_cache(maxsize=1024, typed=True)(self._plan)
         update_wrapper(self, body)
@@ -59,7 +73,8 @@ class Kernel:
             raise TileryError(f"emulate takes a target's name, such as 'gfx942', not {emulate!r}")
         target = host_target() if emulate is None else resolve_target(emulate)
         most_threads = threads.get_num_threads() if emulate is None else 0
-        launch, run = self._prepare(described, scalars, self._constants(bound), target, most_threads)
+        free = tuple(name for name in self.choices if name not in named)
+        launch, run = self._prepare(described, scalars, self._constants(bound), free, target, most_threads)
         places = dict(zip(signature.arrays, addresses, strict=True))
         for name, allocate in launch.allocators.items():
             bound[name] = _allocated(name, allocate)
@@ -95,6 +110,43 @@ class Kernel:
         formats = scalar_formats(operands, are_floats)
         return self._trace(Variant(chip, operands, (*fixed.items(), *numbers.items()), formats, self._constants(bound)))
 
+    def tune(self, *given: Any, seconds: float = 30, **named: Any) -> Tuning:
+        """Try the choices of each constant that is not given. Later calls like this one use the winner."""
+        signature, fields = self.signature, self._free(named)
+        bound = signature.bind(given, named)
+        found = tuning.race(self, signature, bound, fields, seconds)
+        described = [self._inspect(name, bound[name])[0] for name in signature.arrays]
+        key = self._key(self._described(described), self._constants(bound), host_target(), threads.get_num_threads())
+        winners.keep((key, tuple(fields)), found.winner)
+        self._prepare.cache_clear()
+        return found
+
+    def rank(self, target: str, types: Any = None, seconds: float = 30, **values: Any) -> Tuning:
+        """Search the choices by the static report, for a chip that is not here. It takes `compile`'s arguments."""
+        return tuning.rank(partial(self.compile, target, types, **values), self.signature, self._free(values), seconds)
+
+    def _free(self, named: Mapping[str, Any]) -> Fields:
+        if fields := {name: values for name, values in self.choices.items() if name not in named}:
+            return fields
+        raise TileryError(
+            f"{self.signature.name} has nothing to tune; give it a keyword-only constant, "
+            "and list values for it, as in @tilery.kernel(..., choices={'block': (32, 64)})"
+        )
+
+    def _key(
+        self, given: Mapping[str, Array | None], constants: Constants, target: Target, most_threads: int
+    ) -> object:
+        signature = self.signature
+        sizes = signature.sizes({name: array.shape for name, array in given.items() if array})
+        inputs = [
+            (array.format, array.strides) for name, array in given.items() if array and name not in signature.outputs
+        ]
+        return tuning.identity(self.body, signature), sizes, inputs, constants, target, most_threads
+
+    def _described(self, described: Sequence[arrays.Signature | None]) -> dict[str, Array | None]:
+        pairs = zip(self.signature.arrays, described, strict=True)
+        return {name: arrays.describe(each, name) if each else None for name, each in pairs}
+
     def _operands(self, types: Any, target: Target) -> tuple[Operand, ...]:
         names = self.signature.arrays
         given = types if isinstance(types, Mapping) else {} if types is None else dict.fromkeys(names, types)
@@ -113,7 +165,7 @@ class Kernel:
             raise TileryError(f"{name} is packed for tilery.matmul; pass a kernel a plain array")
         return arrays.inspect(value, name)
 
-    def _constants(self, bound: Mapping[str, Any]) -> tuple[tuple[str, type, Any], ...]:
+    def _constants(self, bound: Mapping[str, Any]) -> Constants:
         for name in self.signature.constants:
             try:
                 hash(bound[name])
@@ -128,17 +180,27 @@ class Kernel:
         self,
         described: tuple[arrays.Signature | None, ...],
         scalars: tuple[tuple[str, int | float], ...],
-        constants: tuple[tuple[str, type, Any], ...],
+        constants: Constants,
+        free: tuple[str, ...],
         target: Target,
         most_threads: int,
     ) -> tuple[Launch, Door]:
-        """With no threads, it is for the emulator."""
-        signature = self.signature
-        pairs = zip(signature.arrays, described, strict=True)
-        given = {name: arrays.describe(each, name) if each else None for name, each in pairs}
-        numbers = {name: number for name, (_, number) in zip(signature.scalars, scalars, strict=True)}
-        launch = Launch(signature, self._specialise, given, numbers, constants, target)
-        return launch, launch.on_cpu(most_threads) if most_threads and not launch.is_empty else launch.emulate
+        """`free` are the constants that a stored winner may set. With no threads, it is for the emulator."""
+        given = self._described(described)
+        if free and most_threads:
+            winner = winners.find((self._key(given, constants, target, most_threads), free))
+            tuned = {name: winner[name] for name in free if winner.get(name) in self.choices[name]}
+            constants = self._constants({name: value for name, _, value in constants} | tuned)
+        numbers = {name: number for name, (_, number) in zip(self.signature.scalars, scalars, strict=True)}
+        plan = partial(Launch, self.signature, self._specialise, given, numbers, constants)
+        launch = plan(target)
+        if launch.is_empty or not most_threads:
+            return launch, launch.emulate
+        if launch.kernel.uses_amx and not amx.may_run(
+            target, [x for x in launch.kernel.instructions if x.unit == "tiles"]
+        ):
+            launch = plan(without_amx(target))
+        return launch, launch.on_cpu(most_threads)
 
     def __repr__(self) -> str:
         return f"<kernel {self.signature.name}: {self.signature.text}>"

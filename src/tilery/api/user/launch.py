@@ -5,9 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
-from tilery.api.user.compiled import Code, CompiledKernel, Operand, Variant, size_name, stride_name
+from tilery.api.user.compiled import Code, CompiledKernel, Constants, Operand, Variant, size_name, stride_name
 from tilery.api.user.signature import Signature, is_constant
 from tilery.catalog import Target
 from tilery.errors import TileryError
@@ -30,7 +29,7 @@ class Launch:
         specialise: Callable[[Variant], CompiledKernel],
         given: Mapping[str, Array | None],
         scalars: Mapping[str, int | float],
-        constants: tuple[tuple[str, type, Any], ...],
+        constants: Constants,
         target: Target,
     ) -> None:
         """An output that is None is to be allocated."""

@@ -11,6 +11,7 @@ from typing import Any
 from tilery.errors import TileryError, unknown
 
 MOST_PARAMETERS = 256  # sizes and strides included
+OPTIONS = ("seconds", "target", "types")
 EMPTY = inspect.Parameter.empty
 
 
@@ -94,6 +95,8 @@ def parse(text: str, body: Callable[..., object]) -> Signature:
     signature = Signature(name, text, arrays, tuple(arrays)[len(inputs) :], scalars, constants)
     if both := set(signature.axes) & {*scalars, *constants}:
         raise TileryError(f"{min(both)} names both an axis and a parameter of {name}; rename one")
+    if taken := {*signature.axes, *scalars, *constants} & set(OPTIONS):
+        raise TileryError(f"{min(taken)} is an option of every kernel's compile or tune; rename it in {name}")
     return signature
 
 

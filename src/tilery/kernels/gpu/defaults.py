@@ -15,7 +15,7 @@ _LINE = 128  # bytes of one row in one stage: a cache line
 _SMALLEST = 64  # a block's sides shrink no further to make more workgroups; K is split instead
 _SLICES = 4  # of K, that repay a workgroup's start
 # Workgroups that keep each family's largest chip busy, with one on each compute unit.
-_BUSY = {"cdna1": 120, "cdna2": 104, "cdna3": 228, "cdna4": 256, "rdna3": 96, "rdna4": 64, "sm_75": 108}
+BUSY = {"cdna1": 120, "cdna2": 104, "cdna3": 228, "cdna4": 256, "rdna3": 96, "rdna4": 64, "sm_75": 108}
 
 
 def choose_tiling(
@@ -79,7 +79,7 @@ def _for_shape(tiling: Tiling, problem: Problem) -> Tiling:
     for axis, size in enumerate((problem.m, problem.n)):
         while tiling.block[axis] > max(_power_above(size), tiling.engine.sides[axis].rows):
             tiling = _narrowed(tiling, axis)
-    while tiling.programs(problem) < _BUSY[tiling.target.features[0]] and max(tiling.block) > _SMALLEST:
+    while tiling.programs(problem) < BUSY[tiling.target.features[0]] and max(tiling.block) > _SMALLEST:
         tiling = _narrowed(tiling, tiling.block[1] >= tiling.block[0])
     return tiling
 
@@ -128,8 +128,8 @@ def _relieves(tiling: Tiling, name: str) -> bool:
 def _with_split(tiling: Tiling, problem: Problem, given: dict[str, int]) -> Tiling:
     """Few rows are bound by memory, which takes several workgroups on each compute unit to keep busy."""
     slices = problem.k // tiling.depth
-    wanted = 2 * _BUSY[tiling.target.features[0]] // tiling.programs(problem) if problem.m <= FEW_ROWS else 1
+    wanted = 2 * BUSY[tiling.target.features[0]] // tiling.programs(problem) if problem.m <= FEW_ROWS else 1
     if _streams_weights(tiling, problem):
-        wanted = 5 * _BUSY[tiling.target.features[0]] // tiling.programs(problem)
+        wanted = 5 * BUSY[tiling.target.features[0]] // tiling.programs(problem)
     parts = given.get("split_k") or min(wanted, slices // _SLICES, 32)
     return tiling._replace(split_k=max(min(parts, slices), 1))
