@@ -54,7 +54,7 @@ def mlp(torch, dtype):
 def compile_times():
     cases = [("host", "f32"), ("host", "bf16"), ("gfx942", "f16"), ("gfx1100", "f16")]
     print(f"{'seconds to compile':<20}", *(f"{' '.join(case):>12}" for case in cases))
-    for path in sorted(EXAMPLES.glob("*.py")):
+    for path in (EXAMPLES / f"{name}.py" for name in ("matmul", "gated_mlp", "attention", "convolution")):
         commands = ([sys.executable, "-c", COLD, path, path.stem, *case] for case in cases)
         print(f"{path.stem:<20}", *(f"{float(subprocess.check_output(command)):12.2f}" for command in commands))
 

@@ -1,10 +1,13 @@
 import os
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tilery
+from tilery import cli
 from tilery.api import call
 from tilery.kernels.cpu import schedule
 
@@ -56,3 +59,16 @@ def linker():
         if "was not found" not in str(error) or os.environ.get("TILERY_REQUIRE_REFERENCE"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def shell(monkeypatch, capsys):
+    """Run a `tilery` command line, for its exit status, its output and its errors."""
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tilery", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,7 +1,6 @@
 """The commands `run`, `compile` and `targets`."""
 
 import json
-import sys
 
 import pytest
 
@@ -11,14 +10,8 @@ from tilery.cli import trial
 
 
 @pytest.fixture
-def tilery(monkeypatch, capsys):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["tilery", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+def tilery(shell):
+    return shell
 
 
 def test_run_with_no_options(tilery):

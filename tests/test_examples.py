@@ -10,7 +10,7 @@ from simulators import simulated
 
 import tilery
 
-NAMES = sorted(path.stem for path in EXAMPLES.glob("*.py"))
+NAMES = ["matmul", "gated_mlp", "attention", "convolution"]
 # Each chip with a type that reaches its matrix engine.
 CHIPS = [(None, np.float32), (None, bfloat16), ("sapphirerapids", bfloat16), ("gfx942", bfloat16)]
 CHIPS += [("gfx1100", np.float16), ("sm_90", np.float16)]

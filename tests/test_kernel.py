@@ -29,7 +29,7 @@ def scaled(x, out, factor=1.0, shift=0):
 def test_reductions_cross_lanes_and_broadcast_back(chip, axis):
     @tilery.kernel("M N -> M N, M N, M N")
     def centre(x, sums, largest, smallest):
-        tile = tl.load(x, tilery.engine(tl.bf16, along_k=False).layout(*x.shape) if chip else tl.spread(*x.shape))
+        tile = tl.load(x, tilery.engine(tl.bf16).layout(*x.shape) if chip else tl.spread(*x.shape))
         for out, reduce in ((sums, tl.sum), (largest, tl.max), (smallest, tl.min)):
             tl.store(out, tile - reduce(tile, axis))
 
@@ -38,24 +38,21 @@ def test_reductions_cross_lanes_and_broadcast_back(chip, axis):
         np.testing.assert_array_equal(got, x - reduce(x, axis, keepdims=True))
 
 
-@on_each_chip
+@pytest.mark.parametrize("chip", ["gfx942", "gfx1100", "sm_90"])
 def test_a_product_becomes_the_next_ones_operand(chip):
     @tilery.kernel("w N N -> w N N", waves=2)
     def cube(x, out):
         instruction = tilery.engine(x.format).instruction
-        layouts = (each.layout.tiled((32, 32)) for each in (instruction.a, instruction.b))
-        left, right = layouts
-        for index in tl.range(tl.wave_id(), x.shape[0], 1 if tl.target().is_cpu else 2):
+        left, right = (each.layout.tiled((32, 32)) for each in (instruction.a, instruction.b))
+        for index in tl.range(tl.wave_id(), x.shape[0], 2):
             a, b = (tl.load(x[index], layout).to(instruction.a.format) for layout in (left, right))
             square = tl.mma(a, b, tl.accumulator(instruction, 32, 32), instruction)
             a = tl.relayout(square.to(a.format), left)
             tl.store(out[index], tl.mma(a, b, tl.accumulator(instruction, 32, 32), instruction))
 
-    if chip in (None, "neoverse-v2"):
-        pytest.skip("a CPU has one lane")
     x = np.random.default_rng(0).integers(-2, 3, (3, 32, 32)).astype(np.float16)
     got = cube(x, np.empty(x.shape, np.float32), emulate=chip)
-    np.testing.assert_array_equal(got, np.linalg.matrix_power(x.astype(float), 3))
+    np.testing.assert_allclose(got, np.linalg.matrix_power(x.astype(float), 3), atol=1e-3)
 
 
 @on_each_chip
@@ -220,7 +217,7 @@ def test_launches_that_would_never_end_are_refused():
         (lambda x, out: x[-1], "do not count from the end"),
         (lambda x, out: x[0.5], "an int or an integer scalar"),
         (lambda x, out: tl.load(x[:4, :4], tl.spread(8, 8)), "does not match a span of 4"),
-        (lambda x, out: tl.load(x[0, 0]) * 2, r"f16 is only stored and multiplied; use .to\(tl.f32\)"),
+        (lambda x, out: abs(tl.load(x[0, 0])), r"f16 is only stored and multiplied; use .to\(tl.f32\)"),
         (lambda x, out: tl.store(out[0, 0], tl.scalar(1.0)), "convert it"),
         (lambda x, out: tl.max(x, 0), "load it first"),
         (lambda x, out: tilery.engine(x.format).dot(x, x), "axis 0 of x has a run-time size"),

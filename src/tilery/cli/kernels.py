@@ -52,4 +52,5 @@ def arguments(
     for name, size in zip("mnk", sizes, strict=True):
         if size is not None:
             values[name if name in signature.axes or name.upper() not in signature.axes else name.upper()] = size
+    signature.require_known(values)
     return chosen, values

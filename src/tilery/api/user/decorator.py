@@ -96,9 +96,7 @@ class Kernel:
         """
         signature, chip = self.signature, resolve_target(target)
         values = self.sizes | values
-        known = [*signature.axes, *signature.scalars, *signature.constants]
-        if stray := [name for name in values if name not in known]:
-            raise unknown(f"size or parameter of {signature.name}:", stray[0], known)
+        signature.require_known(values)
         bound = signature.constants | values
         needed = [*filter(is_constant, signature.axes), *signature.constants]
         if missing := [name for name in needed if bound.get(name, EMPTY) is EMPTY]:

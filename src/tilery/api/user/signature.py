@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,11 @@ class Signature:
         if missing := [name for name in (*names, *self.constants) if bound.get(name, EMPTY) is EMPTY]:
             raise TileryError(f"{self.name} needs a value for {', '.join(missing)}")
         return bound
+
+    def require_known(self, names: Iterable[str]) -> None:
+        known = [*self.axes, *self.scalars, *self.constants]
+        if stray := [name for name in names if name not in known]:
+            raise unknown(f"size or parameter of {self.name}:", stray[0], known)
 
     def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
         """Each axis's size, on which all the arrays must agree."""
