@@ -26,7 +26,7 @@ def gated_mlp(x: tl.Tensor, gate: tl.Tensor, up: tl.Tensor, out: tl.Tensor, *, t
     for k in tl.spans(x.shape[1], depth):
         tl.copy(staged[:, : k.length], x[rows, k])
         tl.barrier()
-        for j in tl.spans(columns.size, engine.columns):
+        for j in tl.spans(columns.length, engine.columns):
             for weights, sums in ((gate, gated), (up, raised)):
                 for i in tl.spans(height, engine.rows):
                     tl.store(sums[i, j], engine.dot(staged[i], weights[columns, k][j].T, engine.load(sums[i, j])))

@@ -45,7 +45,7 @@ def test_matmul_of_any_strides_and_of_integers(chip):
 
 @on_each_chip
 def test_gated_mlp(chip, dtype):
-    x, gate, up = operands(dtype, (5, 1100), (131, 1100), (131, 1100))
+    x, gate, up = operands(dtype, (5, 150), (37, 150), (37, 150))
     opening, raised = (x.astype(float) @ each.astype(float).T for each in (gate, up))
     expected = opening * np.exp(-np.logaddexp(0, -opening)) * raised
     assert_close(example("gated_mlp").gated_mlp(x, gate, up, emulate=chip), expected)
@@ -53,7 +53,7 @@ def test_gated_mlp(chip, dtype):
 
 @pytest.mark.parametrize("rows", [1, 2, 35])
 def test_gated_mlp_of_other_heights(rows):
-    arrays, mlp = operands(np.float32, (rows, 50), (300, 50), (300, 50)), example("gated_mlp")
+    arrays, mlp = operands(np.float32, (rows, 4200), (300, 4200), (300, 4200)), example("gated_mlp")
     assert_close(mlp.gated_mlp(*arrays), mlp.reference(*arrays))
 
 

@@ -94,8 +94,9 @@ def test_a_users_kernel_with_run_time_sizes_and_the_callers_own_loop(shell, tmp_
     assert shell(f"compile {EXAMPLES}/attention.py:attention --set D=8 --emit c --name attend -o {tmp_path}")[0] == 0
     q, k, v = (random((2, 3, 100, 8), seed=seed) for seed in range(3))
     backwards = """void *scratch = aligned_alloc(128, ATTEND_SCRATCH_BYTES);
-        for (int64_t at = attend_programs(2, 3, 100); at > 0; at--)
-            status |= attend_part(p0, p1, p2, out, 2, 3, 100, scratch, at - 1, at)"""
+        for (int64_t at = attend_programs(2, 3, 100); at > 0; at--) {
+            status |= attend_part(p0, p1, p2, out, 2, 3, 100, scratch, at - 1, at);
+        }"""
     statement = backwards if compiler[0] == "cc" else "status = attend(p0, p1, p2, out, 2, 3, 100)"
     status, got = call(tmp_path, "attend", statement, (q, k, v), q, compiler=compiler)
     assert status == 0

@@ -132,7 +132,7 @@ def test_a_users_kernel(monkeypatch):
 def test_a_users_kernel_from_the_command_line(shell, monkeypatch):
     monkeypatch.setattr(search, "_turn", lambda run: abs(run.keywords["tiles"] - 15))
     assert "Stored tiles=16" in shell(f"tune {EXAMPLES}/gated_mlp.py -m 1 -n 64 -k 64")[1]
-    assert "static report" in shell(f"tune {EXAMPLES}/gated_mlp.py --target gfx942 --seconds 0.01")[1]
+    assert "static report" in shell(f"tune {EXAMPLES}/gated_mlp.py --target gfx942 --seconds 1e-9")[1]
 
 
 @pytest.mark.parametrize(
