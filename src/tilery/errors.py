@@ -18,7 +18,7 @@ def quoted(line: tuple[str, int] | None) -> str:
     """A line's place and text, on a line of their own."""
     from linecache import getline
 
-    return f"\n  {line[0]}:{line[1]}: {getline(*line).strip()}".rstrip(": ") if line else ""
+    return f"\n  {line[0]}:{line[1]}: {getline(*line).strip()}".removesuffix(": ") if line else ""
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> TileryError:

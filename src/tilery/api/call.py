@@ -47,10 +47,8 @@ class Call:
             self.run = self._launcher(problem)
 
     def _launcher(self, problem: Problem) -> Door:
-        wanted = options.for_cpu(self.wanted, self.target) or winners.for_matmul(
-            problem, self.target, self.most_threads
-        )
-        plan = amx.plan_to_run(problem, self.target, self.most_threads, wanted)
+        wanted = self.wanted or winners.for_matmul(problem, self.target, self.most_threads)
+        plan = amx.plan_to_run(problem, self.target, self.most_threads, options.for_cpu(wanted, self.target))
         self._table = np.array(plan.batch_table, np.int64)
         kernel = compiled("matmul", matmul.trace, plan.recipe)
         numbers = address_of(self._table), *plan.geometry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,10 +12,13 @@ from numpy.typing import NDArray
 from tilery.api import plane_codec, shapes
 from tilery.api.gpu_operands import GpuForm, GpuQuantized
 from tilery.api.plane_codec import Parts
+from tilery.catalog import Instruction
 from tilery.errors import TileryError
 from tilery.formats import Format, u8
-from tilery.kernels.choice import Family, Plan, family, trace
+from tilery.ir import Function
+from tilery.kernels.choice import Family, Plan, family, plan, trace
 from tilery.kernels.codes import is_coded
+from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.problem import Storage
 from tilery.runtime import arrays
 from tilery.runtime import cache as disk
@@ -24,15 +28,18 @@ from tilery.scaled_formats import unscaled
 _PASSED = b"passed"
 
 
+def cached_code(device: Device, description: str, traced: Callable[[], Function]) -> bytes:
+    if (code := disk.read(description)) is None:
+        code = device.code(traced())
+        disk.write(description, code)
+    return code
+
+
 class Launcher:
     def __init__(self, device: Device, chosen: Plan) -> None:
         self._device, self._threads = device, chosen.threads
         self._launches, self._workspace_bytes = chosen.launches, chosen.workspace_bytes
-        description = f"gpu matmul {chosen!r}"
-        if (code := disk.read(description)) is None:
-            code = device.code(trace(chosen))
-            disk.write(description, code)
-        self._kernel = device.load(code, "matmul")
+        self._kernel = device.load(cached_code(device, f"gpu matmul {chosen!r}", lambda: trace(chosen)), "matmul")
 
     def __call__(self, *addresses: int) -> None:
         """With those of a, b, out and any bias."""
@@ -47,6 +54,17 @@ class Launcher:
 def trusted_launcher(device: Device, chosen: Plan) -> Launcher:
     _require_known_answer(device, family(chosen))
     return Launcher(device, chosen)
+
+
+def vouch_for(device: Device, instruction: Instruction) -> None:
+    """Before a user's kernel runs, check its instruction through the matmul, if the matmul can use that one."""
+    shapes_of = zip((instruction.a, instruction.b, instruction.c), ((64, 256), (256, 64), (64, 64)), strict=True)
+    a, b, c = (arrays.contiguous(fragment.format, shape) for fragment, shape in shapes_of)
+    try:
+        chosen = plan(shapes.to_problem(a, b, c, None, (None, None)), device.target, GpuSchedule(instruction.name))
+    except TileryError:
+        return
+    _require_known_answer(device, family(chosen))
 
 
 @cache

@@ -12,6 +12,7 @@ from tilery.api import options
 from tilery.api.call import Call, prepare
 from tilery.api.gpu_launch import Launcher, trusted_launcher
 from tilery.api.gpu_operands import GpuQuantized, for_gpu
+from tilery.api.tuning import winners
 from tilery.errors import TileryError, missing_extra
 from tilery.formats import element
 from tilery.kernels.choice import plan
@@ -26,7 +27,8 @@ _uploads: WeakKeyDictionary[Prepared, dict[Device, tuple[Signature, Any]]] = Wea
 
 class GpuCall(Call):
     def _launcher(self, problem: Problem) -> Door:
-        wanted, launchers = options.for_gpu(self.wanted, self.target), dict[Hashable, Launcher]()
+        wanted = options.for_gpu(self.wanted or winners.for_matmul(problem, self.target, 1), self.target)
+        launchers: dict[Hashable, Launcher] = {}
         names = ("a", "b", "out", "bias")[: 3 + bool(problem.bias)]
 
         def run(device: Device, *addresses: int) -> None:
@@ -46,7 +48,7 @@ def matmul_on_gpu(
     device = device_of(a if arrays.is_tensor(a) and a.is_cuda else b)
     with device.current():
         given = {"a": a, "b": b, "bias": bias, "out": out if out is None else arrays.require_writable(out)}
-        signatures, addresses, _owners = zip(*(_inspect(device, *each) for each in given.items()), strict=True)
+        signatures, addresses, _owners = zip(*(inspect_on(device, *each) for each in given.items()), strict=True)
         call = prepare(
             *signatures,
             options.activation_from(activation),
@@ -80,7 +82,7 @@ def _as_tensor(name: str, operand: Any) -> Any:
         raise TileryError(f"{name} could not be read through DLPack: {error}") from None
 
 
-def _inspect(device: Device, name: str, operand: Any) -> tuple[Signature | None, int, object]:
+def inspect_on(device: Device, name: str, operand: Any) -> tuple[Signature | None, int, object]:
     if operand is None:
         return None, 0, None
     if isinstance(operand, Prepared):

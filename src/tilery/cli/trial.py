@@ -72,9 +72,9 @@ class Operands(NamedTuple):
     check: Callable[[Any], tuple[float, bool]]  # a result's error against float64, and whether it passes
 
 
-def make_operands(case: Case, target: Target) -> Operands:
+def make_operands(case: Case, target: Target, emulated: bool) -> Operands:
     m, n, k = case[:3]
-    _require_modest(m, n, k, not can_run(target))
+    _require_modest(m, n, k, emulated)
     left, right = options.operand_formats(case.a, case.b)
     result, sums = options.result_format(left, right, case.out), f64 if f64 in (left, right) else f32
     rng = np.random.default_rng(0)
@@ -92,7 +92,7 @@ def try_case(case: Case, target: Target) -> Outcome:
     with standing_in_for(host_target() if emulate else target):
         layout = "packed" if target.is_cpu else "kn"
         instruction = compile_matmul(emulate or "host", **case._asdict(), b_layout=layout).engine.instruction
-        made = make_operands(case, target)
+        made = make_operands(case, target, bool(emulate))
         multiply = partial(matmul, made.a, pack(made.b), **made.options, emulate=emulate)
         got, seconds, measures = _emulated(multiply) if emulate else (multiply(), _best_time(multiply), {})
     left, right = options.operand_formats(case.a, case.b)

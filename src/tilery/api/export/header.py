@@ -9,13 +9,13 @@ from tilery import __version__, codegen
 from tilery.api.export.interface import Interface
 from tilery.api.export.names import parameter_names
 from tilery.codegen import exporting
-from tilery.formats import pointer
+from tilery.formats import pointer, tf32
 from tilery.ir import Function
 from tilery.ir.nvidia_rules import TensorMap, tensor_maps
 
 _TYPES = {"i64": "int64_t ", "i32": "int32_t ", "f32": "float ", "f64": "double "}
-# As the CUDA driver numbers the types of a tensor map. Others are only moved, so their width is enough.
-_MAP_TYPES = {"i32": 3, "f16": 6, "f32": 7, "f64": 8, "bf16": 9, "tf32": 11}
+# As the CUDA driver numbers the types of a tensor map. Only tf32 is converted; the rest are moved as bits.
+_MAP_TF32 = 11
 _MAP_WIDTHS = {1: 0, 2: 1, 4: 2, 8: 4}
 
 
@@ -60,6 +60,8 @@ def for_gpu(name: str, function: Function, interface: Interface, size: int) -> s
         *_comment("The grid, in workgroups, and the threads of each. Both have one dimension."),
         *([] if interface.programs is None else [f"#define {macro}_GRID {interface.programs}"]),
         _count(name, params),
+        *_comment("Workgroups loop over the tiles, so any smaller grid works. One for each multiprocessor is fastest.")
+        * any(op.name == "programs" for op in function.body.walk()),
         f"#define {macro}_BLOCK {function.threads}",
         "",
         *_comment(
@@ -83,7 +85,7 @@ def _tensor_map(macro: str, name: str, array: str, map: TensorMap) -> Iterator[s
         f"Make {name} with cuTensorMapEncodeTiled, from the address of {array} and these.",
         "Its element strides are 1, and it has no interleaving and no fill.",
     )
-    yield f"#define {macro}_TYPE {_MAP_TYPES.get(map.format.name, _MAP_WIDTHS[map.format.bytes])}"
+    yield f"#define {macro}_TYPE {_MAP_TF32 if map.format is tf32 else _MAP_WIDTHS[map.format.bytes]}"
     yield f"#define {macro}_RANK {len(map.shape)}"
     for part, numbers in (("SHAPE", map.shape), ("STRIDES", map.strides or (0,)), ("BOX", map.box)):
         yield f"#define {macro}_{part} {{{', '.join(str(each) for each in numbers)}}}"

@@ -1,10 +1,9 @@
-"""`tilery.tune`: the matmul's schedules, timed on this CPU, or ranked by their reports for a chip that is not here."""
+"""`tilery.tune`: the matmul's schedules, timed on the hardware, or for an absent chip ranked by their reports."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 from tilery.api import call, options
@@ -14,15 +13,18 @@ from tilery.api.tuning import search, winners
 from tilery.api.tuning.estimate import issue_cost
 from tilery.api.tuning.search import Fields, Run, Trial, Tuning
 from tilery.api.tuning.winners import Choice
+from tilery.api.user import places
 from tilery.formats import element
+from tilery.kernels import choice
 from tilery.kernels.cpu import schedule
 from tilery.kernels.cpu.schedule import Plan, Schedule
 from tilery.kernels.gpu.defaults import BUSY
-from tilery.lang import ceil_div
-from tilery.runtime import threads
-from tilery.runtime.arrays import inspect
-from tilery.runtime.host import stand_in
+from tilery.kernels.gpu.schedule import GpuSchedule
+from tilery.kernels.problem import Problem
+from tilery.lang import ceil_div, round_up
+from tilery.runtime.entry import Door
 
+_BYTES_PER_CYCLE = 16  # that one SIMD can expect from the L2 cache
 # Those whose effect a report shows. It cannot tell what more stages, or a split of K, would hide.
 _GPU_FIELDS = ("waves_m", "waves_n", "tiles_m", "tiles_n", "tiles_k")
 
@@ -43,25 +45,50 @@ def tune(
     A candidate's result must pass `check`, or by default agree with the default schedule's.
     """
     multiply = partial(matmul, a, b, bias=bias, activation=activation, out_dtype=out_dtype, precision=precision)
-    first = multiply(schedule=Schedule())
-    signatures = inspect(a, "a")[0], inspect(b, "b")[0], None if bias is None else inspect(bias, "bias")[0], None
-    settings = options.activation_from(activation), out_dtype and element(out_dtype), precision
-    made = call.prepare(*signatures, *settings, Schedule(), stand_in(), threads.chosen)
+    place = places.find((a, b))
+    kind = Schedule if place.target.is_cpu else GpuSchedule
+    first = multiply(schedule=kind())
+    with place.current():
+        signatures = [None if each is None else place.inspect("an operand", each)[0] for each in (a, b, bias, None)]
+        settings = options.activation_from(activation), None if out_dtype is None else element(out_dtype), precision
+        made = call.prepare(*signatures, *settings, kind(), place.target, place.threads, _Unplanned)
     if 0 in made.result.shape:
         return Tuning((), {}, 1, measured=True)
-    planned, seen = partial(schedule.plan, made.problem, made.target, made.most_threads), set()
+    problem, seen = made.problem, set()
 
-    def prepare(choice: Choice) -> Run | None:
-        wanted = Schedule(**choice)  # type: ignore[arg-type]
-        if (key := planned(wanted)[:2]) in seen:
+    def essence(wanted: Any) -> object:
+        if place.target.is_cpu:
+            return schedule.plan(problem, place.target, place.threads, wanted)[:2]
+        return repr(choice.plan(problem, place.target, wanted))
+
+    def prepare(fields: Choice) -> Run | None:
+        wanted = kind(**fields)  # type: ignore[arg-type]
+        if (key := essence(wanted)) in seen:
             return None
         seen.add(key)
         return partial(multiply, schedule=wanted)
 
-    found = search.race(_cpu_fields(planned(None)), prepare, check or search.like(first), seconds, "Tuning")
-    winners.keep((made.problem, made.target, made.most_threads), found.winner)
+    if place.target.is_cpu:
+        fields = _cpu_fields(schedule.plan(problem, place.target, place.threads, None))
+    else:
+        counts = choice.describe(choice.plan(problem, place.target), named=False).schedule
+        fields = _halved_and_doubled(counts, (*_GPU_FIELDS, "waves_k", "split_k")) | {"stages": range(1, 6)}
+    found = search.race(fields, prepare, check or search.like(first), seconds, "Tuning")
+    winners.keep((problem, place.target, place.threads), found.winner)
     call.prepare.cache_clear()
     return found
+
+
+class _Unplanned(call.Call):
+    """Only its problem is wanted."""
+
+    def _launcher(self, problem: Problem) -> Door:
+        return self.run
+
+
+def _halved_and_doubled(counts: Mapping[str, int | str], names: Sequence[str]) -> dict[str, Sequence[int]]:
+    sizes = {name: size for name in names if isinstance(size := counts.get(name), int)}
+    return {name: [size // 2] * (size > 1) + [2 * size] for name, size in sizes.items()}
 
 
 def _cpu_fields(plan: Plan) -> Fields:
@@ -90,30 +117,33 @@ def rank(target: str, *, seconds: float = 30, **problem: Any) -> Tuning:
     """Search by the static report alone. It takes `compile_matmul`'s arguments, runs nothing and stores nothing."""
     default, seen = compile_matmul(target, **problem), set()
 
-    def attempt(choice: Choice) -> Trial | None:
-        kernel = compile_matmul(target, **problem, schedule=choice) if choice else default
+    def attempt(fields: Choice) -> Trial | None:
+        kernel = compile_matmul(target, **problem, schedule=fields) if fields else default
         if (key := repr(kernel.schedule)) in seen:
             return None
         seen.add(key)
-        return Trial(choice, _estimate(kernel))
+        return Trial(fields, _estimate(kernel))
 
     # A CPU's blocks leave no mark on its report.
     names = ("columns", "rows") if default.function.target.is_cpu else _GPU_FIELDS
-    sizes = {name: size for name in names if isinstance(size := default.schedule.get(name), int)}
-    around = {name: [size // 2] * (size > 1) + [2 * size] for name, size in sizes.items()}
-    return search.rank(around, attempt, seconds)
+    return search.rank(_halved_and_doubled(default.schedule, names), attempt, seconds)
 
 
 def _estimate(kernel: CompiledMatmul) -> float:
-    """Instructions issued in the main loop for each useful multiply-add, given edges and idle compute units."""
-    report, tiling, problem, target = kernel.report, kernel.schedule, kernel.problem, kernel.function.target
-    assert problem
-    (m, n, _), cost = report.shape, issue_cost(report)
-    if target.is_cpu:
+    """A SIMD's cycles for each useful multiply-add. On a GPU, loads, edges and idle compute units count too."""
+    report, problem, target, cost = kernel.report, kernel.problem, kernel.function.target, issue_cost(kernel.report)
+    if target.is_cpu or not problem:
         return cost
-    counts = {name: int(value) for name, value in tiling.items() if isinstance(value, int)}
-    tile = m * n * prod(counts.get(name, 1) for name in ("waves_m", "waves_n", "tiles_m", "tiles_n"))
-    # Every compute unit is held for whole rounds of workgroups, and has four SIMDs for their waves.
-    units, waves = BUSY[target.features[0]], kernel.function.waves
-    held = ceil_div(counts["programs"] * waves, 4 * units) * 4 * units / waves
-    return cost * held * tile / (problem.m * problem.n * counts.get("split_k", 1))
+    counts = {name: int(value) for name, value in kernel.schedule.items() if isinstance(value, int)}
+    # A warpgroup's instruction is four waves tall.
+    wave_shape = report.shape[0] * target.wave // kernel.engine.instruction.lanes, report.shape[1]
+    rows, columns = (
+        size * counts.get(f"waves_{axis}", 1) * counts.get(f"tiles_{axis}", 1)
+        for axis, size in zip("mn", wave_shape, strict=True)
+    )
+    cost += (problem.a.format.bits / columns + problem.b.format.bits / rows) / 8 / _BYTES_PER_CYCLE
+    # Each compute unit has four SIMDs, and is held for whole rounds of waves.
+    simds, waves = 4 * BUSY[target.features[0]], kernel.function.waves
+    programs = ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * counts.get("split_k", 1)
+    held = round_up(programs * waves, simds) / waves
+    return cost * held * rows * columns / (problem.m * problem.n * counts.get("split_k", 1))

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilery.api.tuning.winners import Choice
 from tilery.errors import TileryError
-from tilery.formats import f32, f64
+from tilery.formats import element, f32, f64
 from tilery.runtime import arrays
 
 MARGIN = 0.03  # a winner must beat the default by this much, or it is likely to be noise
@@ -104,7 +104,9 @@ def _outcome(trials: Sequence[Trial], winner: Trial, measured: bool) -> Tuning:
 def _turn(run: Run) -> float:
     best, deadline = math.inf, time.perf_counter() + _TURN_SECONDS
     while (start := time.perf_counter()) < deadline or best == math.inf:
-        run()
+        result = _all(run())[0]
+        if getattr(result, "is_cuda", False):
+            sys.modules["torch"].cuda.synchronize(result.device)
         best = min(best, time.perf_counter() - start)
     return best
 
@@ -125,11 +127,11 @@ def _all(result: Any) -> tuple[Any, ...]:
 
 
 def _doubles(array: Any) -> Any:
-    return np.array(array.double().numpy() if arrays.is_tensor(array) else array, np.float64)
+    return np.array(array.cpu().double().numpy() if arrays.is_tensor(array) else array, np.float64)
 
 
 def _tolerance(array: Any) -> float:
-    format = arrays.describe(arrays.inspect(array, "a result")[0], "a result").format
+    format = element(array.dtype)
     return 2.0 ** ((8 if format in (f32, f64) else 1) - format.mantissa) if format.is_float else 0
 
 

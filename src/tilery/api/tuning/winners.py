@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
+from tilery.api import options
 from tilery.catalog import Target
 from tilery.errors import TileryError
-from tilery.kernels.cpu.schedule import Schedule
 from tilery.kernels.problem import Problem
 from tilery.runtime import cache
 
@@ -32,8 +32,7 @@ def keep(key: object, winner: Mapping[str, int | str]) -> None:
         )
 
 
-def for_matmul(problem: Problem, target: Target, threads: int) -> Schedule | None:
-    with suppress(TypeError, TileryError):
-        if found := find((problem, target, threads)):
-            return Schedule(**found)  # type: ignore[arg-type]
+def for_matmul(problem: Problem, target: Target, threads: int) -> options.AnySchedule | None:
+    with suppress(TileryError):
+        return options.schedule_from(find((problem, target, threads)))
     return None

@@ -6,21 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial, update_wrapper
 from typing import Any
 
-from tilery.api import amx
 from tilery.api.tuning import winners
 from tilery.api.tuning.search import Fields, Tuning
-from tilery.api.user import tuning
+from tilery.api.user import places, tuning
 from tilery.api.user.compiled import CompiledKernel, Constants, Operand, Variant, trace
 from tilery.api.user.launch import Launch, scalar_formats
+from tilery.api.user.places import Place
 from tilery.api.user.signature import EMPTY, is_constant, parse
 from tilery.catalog import Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import element, f16, f32
-from tilery.runtime import arrays, threads
-from tilery.runtime.amx import without_amx
+from tilery.runtime import arrays
 from tilery.runtime.arrays import Array
 from tilery.runtime.entry import Door
-from tilery.runtime.host import host_target, resolve_target
+from tilery.runtime.host import resolve_target
 
 LARGEST_SIZE = 1 << 40
 
@@ -60,30 +59,25 @@ class Kernel:
         update_wrapper(self, body)
 
     def __call__(self, *given: Any, emulate: str | None = None, **named: Any) -> Any:
-        """Run on this CPU, or in the emulator as the chip named. It gives the outputs, making any that are left out."""
+        """Run where the arrays are, or in the emulator as the chip named. It makes any output that is left out."""
         signature = self.signature
         bound = signature.bind(given, named)
-        # The owners keep converted arguments alive until the kernel has run.
-        described, addresses, _owners = zip(
-            *(self._inspect(name, bound[name]) for name in signature.arrays), strict=True
-        )
         # repr keeps -0.0 apart from 0.0, and 1 from 1.0.
         scalars = tuple((repr(number := signature.number(name, bound[name])), number) for name in signature.scalars)
-        if emulate is not None and not isinstance(emulate, str):
-            raise TileryError(f"emulate takes a target's name, such as 'gfx942', not {emulate!r}")
-        target = host_target() if emulate is None else resolve_target(emulate)
-        most_threads = threads.get_num_threads() if emulate is None else 0
         free = tuple(name for name in self.choices if name not in named)
-        launch, run = self._prepare(described, scalars, self._constants(bound), free, target, most_threads)
-        places = dict(zip(signature.arrays, addresses, strict=True))
-        for name, allocate in launch.allocators.items():
-            bound[name] = _allocated(name, allocate)
-            places[name] = arrays.inspect(bound[name], name)[1]
-        if not launch.is_empty:
-            launch.require_apart([*places.values()])
-            run(*places.values())
+        place = places.find(bound.values(), emulate)
+        with place.current():
+            # The owners keep converted arguments alive until the kernel has run.
+            described, found, _owners = self._inspect(place, bound)
+            launch, run = self._prepare(described, scalars, self._constants(bound), free, place)
+            addresses = dict(zip(signature.arrays, found, strict=True))
+            for name in launch.new:
+                bound[name], addresses[name] = place.allocate(name, launch.arrays[name])
+            if run:
+                launch.require_apart([*addresses.values()])
+                run(*addresses.values())
         for name in signature.outputs:
-            if launch.arrays[name].is_torch and name not in launch.allocators:
+            if launch.arrays[name].is_torch and name not in launch.new:
                 arrays.note_written(bound[name])
         results = tuple(bound[name] for name in signature.outputs)
         return results if len(results) > 1 else results[0]
@@ -112,10 +106,10 @@ class Kernel:
         """Try the choices of each constant that is not given. Later calls like this one use the winner."""
         signature, fields = self.signature, self._free(named)
         bound = signature.bind(given, named)
+        place = places.find(bound.values())
+        key = self._key(self._described(self._inspect(place, bound)[0]), self._constants(bound), tuple(fields), place)
         found = tuning.race(self, signature, bound, fields, seconds)
-        described = [self._inspect(name, bound[name])[0] for name in signature.arrays]
-        key = self._key(self._described(described), self._constants(bound), host_target(), threads.get_num_threads())
-        winners.keep((key, tuple(fields)), found.winner)
+        winners.keep(key, found.winner)
         self._prepare.cache_clear()
         return found
 
@@ -131,15 +125,12 @@ class Kernel:
             "and list values for it, as in @tilery.kernel(..., choices={'block': (32, 64)})"
         )
 
-    def _key(
-        self, given: Mapping[str, Array | None], constants: Constants, target: Target, most_threads: int
-    ) -> object:
-        signature = self.signature
-        sizes = signature.sizes({name: array.shape for name, array in given.items() if array})
-        inputs = [
-            (array.format, array.strides) for name, array in given.items() if array and name not in signature.outputs
-        ]
-        return tuning.identity(self.body, signature), sizes, inputs, constants, target, most_threads
+    def _key(self, given: Mapping[str, Array | None], *others: object) -> object:
+        """What a winner is stored under. Whether an output was passed or made does not matter."""
+        known = {name: array for name, array in given.items() if array}
+        sizes = self.signature.sizes({name: array.shape for name, array in known.items()})
+        inputs = [(array.format, array.strides) for name, array in known.items() if name not in self.signature.outputs]
+        return tuning.identity(self.body, self.signature), sizes, inputs, others
 
     def _described(self, described: Sequence[arrays.Signature | None]) -> dict[str, Array | None]:
         pairs = zip(self.signature.arrays, described, strict=True)
@@ -156,12 +147,18 @@ class Kernel:
             raise TileryError(f"a kernel's arrays have elements of whole bytes; pass {narrow[0]}'s codes as u8")
         return tuple(map(Operand, formats))
 
-    def _inspect(self, name: str, value: Any) -> tuple[arrays.Signature | None, int, object]:
-        if name in self.signature.outputs:
-            return (None, 0, None) if value is None else arrays.inspect(arrays.require_writable(value, name), name)
-        if isinstance(value, arrays.Prepared):
-            raise TileryError(f"{name} is packed for tilery.matmul; pass a kernel a plain array")
-        return arrays.inspect(value, name)
+    def _inspect(self, place: Place, bound: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+        """The arrays' signatures, their addresses, and their owners."""
+        found = []
+        for name in self.signature.arrays:
+            value, is_output = bound[name], name in self.signature.outputs
+            if isinstance(value, arrays.Prepared):
+                raise TileryError(f"{name} is packed for tilery.matmul; pass a kernel a plain array")
+            if value is None and not is_output:
+                raise TileryError(f"{name} must be a NumPy array or a tensor; only an output may be None")
+            checked = arrays.require_writable(value, name) if is_output and value is not None else value
+            found.append((None, 0, None) if value is None else place.inspect(name, checked))
+        return list(zip(*found, strict=True))
 
     def _constants(self, bound: Mapping[str, Any]) -> Constants:
         for name in self.signature.constants:
@@ -180,25 +177,18 @@ class Kernel:
         scalars: tuple[tuple[str, int | float], ...],
         constants: Constants,
         free: tuple[str, ...],
-        target: Target,
-        most_threads: int,
-    ) -> tuple[Launch, Door]:
-        """`free` are the constants that a stored winner may set. With no threads, it is for the emulator."""
+        place: Place,
+    ) -> tuple[Launch, Door | None]:
+        """`free` are the constants that a stored winner may set."""
         given = self._described(described)
-        if free and most_threads:
-            winner = winners.find((self._key(given, constants, target, most_threads), free))
+        if free:
+            winner = winners.find(self._key(given, constants, free, place))
             tuned = {name: winner[name] for name in free if winner.get(name) in self.choices[name]}
             constants = self._constants({name: value for name, _, value in constants} | tuned)
         numbers = {name: number for name, (_, number) in zip(self.signature.scalars, scalars, strict=True)}
         plan = partial(Launch, self.signature, self._specialise, given, numbers, constants)
-        launch = plan(target)
-        if launch.is_empty or not most_threads:
-            return launch, launch.emulate
-        if launch.kernel.uses_amx and not amx.may_run(
-            target, [x for x in launch.kernel.instructions if x.unit == "tiles"]
-        ):
-            launch = plan(without_amx(target))
-        return launch, launch.on_cpu(most_threads)
+        launch = plan(place.target)
+        return launch, place.door(launch, plan) if launch.programs else None
 
     def __repr__(self) -> str:
         return f"<kernel {self.signature.name}: {self.signature.text}>"
@@ -208,10 +198,3 @@ def _size(axis: str, size: Any) -> int:
     if isinstance(size, bool) or not hasattr(size, "__index__") or not 1 <= size <= LARGEST_SIZE:
         raise TileryError(f"{axis} must be an integer from 1 to 2^40, not {size!r}")
     return int(size)
-
-
-def _allocated(name: str, allocate: Callable[[], Any]) -> Any:
-    try:
-        return allocate()
-    except (MemoryError, RuntimeError, ValueError) as error:
-        raise TileryError(f"{name} cannot be allocated: {error}") from None

@@ -6,20 +6,16 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
-from tilery.api.user.compiled import Code, CompiledKernel, Constants, Operand, Variant, size_name, stride_name
+from tilery.api.user.compiled import CompiledKernel, Constants, Operand, Variant, size_name, stride_name
 from tilery.api.user.signature import Signature, is_constant
 from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.formats import Format, f32, f64, i64
 from tilery.ir.evaluation import count_programs, estimate_work
-from tilery.kernels.cpu.schedule import WORK_PER_THREAD
-from tilery.runtime import arrays, threads
+from tilery.runtime import arrays
 from tilery.runtime.arrays import Array
-from tilery.runtime.entry import Door
-from tilery.runtime.jit import compiled
 
 MOST_PROGRAMS = (1 << 31) - 1  # a GPU's limit
-MOST_EMULATED_WORK = 1 << 34
 
 
 class Launch:
@@ -36,10 +32,10 @@ class Launch:
         self.signature = signature
         sizes = signature.sizes({name: array.shape for name, array in given.items() if array})
         self.arrays = {name: array or self._new_output(name, given, sizes) for name, array in given.items()}
-        self.allocators = {name: arrays.allocator(self.arrays[name]) for name in given if not given[name]}
+        self.new = [name for name in given if not given[name]]
         operands = tuple(self._operand(name, array) for name, array in self.arrays.items())
-        self.is_empty = all(0 in self.arrays[name].shape for name in signature.outputs)
-        if self.is_empty:
+        self.programs = 0
+        if all(0 in self.arrays[name].shape for name in signature.outputs):
             return
         fixed = tuple((axis, size) for axis, size in sizes.items() if is_constant(axis))
         formats = scalar_formats(operands, [isinstance(each, float) for each in scalars.values()])
@@ -53,6 +49,9 @@ class Launch:
     def _plan(self, integers: dict[str, int], scalars: Mapping[str, int | float]) -> None:
         function = self.kernel.function
         self.numbers = [{**integers, **scalars}[name] for name in function.param_names[len(self.arrays) :]]
+        self.words = list(
+            map(_word, self.numbers, (each.type.format for each in function.body.params[len(self.arrays) :]))
+        )
         self.programs = count_programs(function, integers) or 0
         if self.programs > MOST_PROGRAMS:
             raise TileryError(f"these arguments give {self.signature.name} {self.programs} programs; the most is 2^31")
@@ -87,31 +86,6 @@ class Launch:
                         f"{names[at]} overlaps {names[other]} in memory; pass a copy, "
                         "or have the kernel read and write one array after its ->"
                     )
-
-    def on_cpu(self, most_threads: int) -> Door:
-        """A function that takes the arrays' addresses."""
-        function = self.kernel.function
-        if not self.programs:
-            return lambda *_: None
-        formats = [param.type.format for param in function.body.params[len(self.arrays) :]]
-        count = max(1, min(most_threads, self.programs, self.work // (4 * WORK_PER_THREAD)))
-        kernel = compiled(function.name, Code.trace, self.kernel.code, function.target)
-        words = list(map(_word, self.numbers, formats))
-        return threads.launcher(kernel, self.programs, count, self.work, range(len(self.arrays)), words)
-
-    def emulate(self, *addresses: int) -> None:
-        from tilery import emulator
-
-        if self.work > MOST_EMULATED_WORK:
-            raise TileryError(f"the emulator runs up to 2^34 operations, not about {self.work}; use smaller arrays")
-        buffers = []
-        for (name, array), address in zip(self.arrays.items(), addresses, strict=True):
-            written = name in self.signature.outputs
-            memory = arrays.as_bytes(array, address, written)
-            buffers.append(
-                emulator.Buffer(memory, "output" if name in self.allocators else "inout" if written else "input")
-            )
-        emulator.run(self.kernel.function, [*buffers, *self.numbers], self.programs, multiply_adds=self.work)
 
 
 def scalar_formats(operands: Sequence[Operand], are_floats: Sequence[bool]) -> tuple[Format, ...]:
