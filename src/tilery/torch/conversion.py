@@ -9,7 +9,7 @@ from torch import nn
 
 from tilery.errors import TileryError
 from tilery.scaled_formats import quantizable
-from tilery.torch.layers import FLOATS, Conv1D, Layer, Linear
+from tilery.torch.layers import FLOATS, Conv1D, Layer, Linear, runs_on
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,9 +37,10 @@ def accelerate(model: Model, weights: str | None = None, *, quiet: bool = False)
 
     for (weight, kind), members in groups.items():
         # A packed copy would double the memory of a weight that some other module keeps, and break the tie.
-        in_place = format is None and owners[weight] > len(members)
-        kind.convert([module for _, module in members], format, in_place)
-        done = "read in place, because another module shares the weight" if in_place else "packed"
+        shared = "another module shares the weight" if owners[weight] > len(members) else None
+        in_place = "GPU kernels need no packing" if members[0][1].weight.is_cuda else shared
+        kind.convert([module for _, module in members], format, in_place=bool(in_place and not format))
+        done = f"read in place, because {in_place}" if in_place else "packed"
         outcomes[f"quantized to {format}" if format else done] += [name for name, _ in members]
     if not quiet:
         lines = [f"{_listed(names)} {outcome}" for outcome, names in outcomes.items()]
@@ -64,7 +65,7 @@ def _reason_to_leave(module: Any) -> str | None:
         return "its weight is not a plain parameter"
     if weight.dtype not in FLOATS:
         return f"its weight is {weight.dtype}"
-    return None if weight.is_cpu else f"its weight is on {weight.device}"
+    return None if runs_on(weight) else f"its weight is on {weight.device}"
 
 
 def _listed(names: list[str]) -> str:

@@ -19,6 +19,10 @@ from tilery.torch.weight import PreparedWeight
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
+def runs_on(tensor: Tensor) -> bool:
+    return bool(tensor.is_cpu or tensor.is_cuda)
+
+
 class Layer(nn.Module):
     """A layer is converted by changing its class, so that its hooks, and references to it, stay as they were.
 
@@ -44,7 +48,8 @@ class Layer(nn.Module):
 
     @classmethod
     def _prepared(cls, weight: Tensor, format: str | None) -> Any:
-        right = weight.T if cls.transposed else weight
+        # An operand lives on the host. A GPU gets its own copy when it first multiplies by it.
+        right = (weight.T if cls.transposed else weight).detach().cpu()
         return quantize(right, format) if format else pack(right)
 
     def _adopt(self, operand: Any, like: Tensor) -> None:
@@ -56,13 +61,14 @@ class Layer(nn.Module):
         parameters, operand = self._parameters, self.operand
         bias, own = parameters.get("bias"), parameters["weight" if operand is None else "stand_in"]
         assert own is not None
-        if torch.is_autocast_enabled("cpu") and input.dtype is not torch.float64:
-            input = input.to(torch.get_autocast_dtype("cpu"))
+        place = "cpu" if input.is_cpu else "cuda"
+        if torch.is_autocast_enabled(place) and input.dtype is not torch.float64:
+            input = input.to(torch.get_autocast_dtype(place))
         tracked = torch.is_grad_enabled() and (
             input.requires_grad or own.requires_grad or (bias is not None and bias.requires_grad)
         )
         if operand is None:
-            if tracked or not own.is_cpu:
+            if tracked or not runs_on(own):
                 return nn.functional.linear(input, own if self.transposed else own.T, bias)
             operand = own.T if self.transposed else own
         elif tracked or is_tracing(input):
@@ -98,7 +104,7 @@ class Layer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.operand is not None:
             before, after = self.stand_in, fn(self.stand_in.detach())
-            if not after.is_cpu:
+            if not runs_on(after):
                 raise TileryError(f"accelerated weights cannot move to {after.device}; load their state_dict there")
             if after.dtype != before.dtype and not self.format:
                 self.operand = self._prepared(fn(self.plain_weight()), None)

@@ -36,7 +36,7 @@ class PreparedWeight(Tensor):
             like.stride(),
             like.storage_offset(),
             dtype=like.dtype,
-            device=torch.device("cpu"),
+            device=layer.stand_in.device,
         )
         made.layer, made.values, made.is_whole = layer, values, is_whole
         return made
