@@ -76,6 +76,8 @@ def test_a_finding_exits_1(tilery, monkeypatch):
         ("compile --target nope", "unknown target"),
         ("compile -m 8 --emit asm -o /proc/none/x", "cannot write"),
         ("compile --emit pdf", "pdf"),
+        ("compile --target gfx942 --schedule tiles_m", "each field once"),
+        ("compile --target gfx942 --schedule waves_m=8,waves_n=4", "32 waves"),
     ],
 )
 def test_a_refusal_exits_2(tilery, line, message):
@@ -104,3 +106,10 @@ def test_targets(tilery):
     runs_here = {row["name"]: row["runs_here"] for row in json.loads(tilery("targets --json")[1])}
     assert runs_here["host"]
     assert runs_here["haswell"] != runs_here["cortex-a72"]
+
+
+def test_compile_takes_a_schedule(tilery):
+    code, out, _ = tilery("compile --target gfx942 -m 64 -n 64 --schedule tiles_n=2,instruction=v_mfma_f32_32x32x2_f32")
+    assert code == 0
+    assert "tiles_n 2" in out
+    assert "v_mfma_f32_32x32x2_f32 was asked for" in out
