@@ -36,6 +36,7 @@ def operand(name, shape, axis):
         return quantized, quantized.dequantize()
     format = ELEMENTS[name]
     values = random(shape, seed=axis)
+    values[abs(values) < 2**-14] = 0  # gfx90a flushes f16's subnormals
     if format.is_integer:
         values = np.random.default_rng(axis).integers(format.min, format.max, shape, endpoint=True)
     return (values.astype(numpy_dtype(format)),) * 2

@@ -250,4 +250,4 @@ def test_the_report_says_what_is_converted_or_slow():
     assert "B is read in pieces of less than 4 bytes" in report("gfx942", 64, 63, 64, a="f16")
     assert "has not run on a GPU" in report("gfx90a")
     crowded = {"instruction": "v_mfma_f32_32x32x8_f16", "tiles_m": 4, "tiles_n": 4, "waves_m": 2, "waves_n": 2}
-    assert "Each lane spills" in report("gfx942", 256, 256, 256, a="f16", schedule=crowded)
+    assert "Each lane spills" in report("gfx942", 4096, 4096, 4096, a="f16", activation="gelu", schedule=crowded)

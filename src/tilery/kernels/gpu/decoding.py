@@ -24,10 +24,15 @@ def converted(stored: tl.Tile, side: Side, is_packed: bool) -> tl.Tile:
         return (spread & ((1 << to.bits) - 1) * 0x01010101) << 6 - to.bits
     if element is to:
         packed = stored if is_packed else _packed(recast(stored, tl.u32), to.bits)
-        return recast(packed, tl.u32) if to.bits == 4 else pick([recast(packed, tl.u32)], [*range(6), 4, 5])
+        return recast(packed, tl.u32) if to.bits == 4 else _padded(recast(packed, tl.u32))
     if is_packed and element.bits < 8:
         stored = _unpacked(stored, element.bits)
     return recast(_values(recast(stored, codes.container(element)), element, to), tl.u32)
+
+
+def _padded(words: tl.Tile) -> tl.Tile:
+    """Eight words for the six of each block of 6-bit codes. Nothing uses the last two."""
+    return pick([words], [block + word for block in range(0, words.shape[0], 6) for word in (*range(6), 4, 5)])
 
 
 def _packed(words: tl.Tile, bits: int) -> tl.Tile:
