@@ -128,13 +128,14 @@ def uses_agprs(function: Function) -> bool:
 
 
 def pin_sums(out: Writer, block: Block) -> dict[Value, Operand]:
-    """Have a branch read sums from their AGPRs itself, and give what they were called before.
+    """Have a branch fetch the sums that it reads itself, and give what they were called before.
 
     Otherwise LLVM moves each branch's reads out of the loop around them, and all the sums need VGPRs at once.
     """
     made = {result for op in block.ops for result in op.results}
     read = (each for op in block.ops if op.name in ("shuffle", "store") for each in op.operands)
     before = {each: out[each] for each in read if each not in made and _is_sum(each)}
+    file = "v" if "cdna1" in out.target.features else "a"  # on gfx908, LLVM aborts if assembly defines an AGPR
     for value, held in before.items():
-        out.operands[value] = out.let(held.type, f'call {held.type} asm sideeffect "", "=a,0"({held})')
+        out.operands[value] = out.let(held.type, f'call {held.type} asm sideeffect "", "={file},0"({held})')
     return before
