@@ -28,7 +28,7 @@ def compiled(python, tool, target, format, repeats):
 
 
 def others_per_megaflop(assembly):
-    """Instructions of the main loop that are not matrix instructions, for each million FLOP that one wave does there."""
+    """The main loop's instructions other than matrix ones, for each million FLOP that one wave does there."""
     matrix = re.search(r"v_(?:mfma|wmma)\w*?_(\d+)x(\d+)x(\d+)\w*", assembly)
     loop = main_loop(re.sub(r"[ \t]*;.*", "", assembly), matrix[0])
     count = sum(line.startswith(matrix[0]) for line in loop)
@@ -50,7 +50,8 @@ def main():
         fastest = min((each["compile"] for tool, each in results.items() if tool != "tilery"), default=None)
         for tool, each in results.items():
             registers, scratch = (
-                re.search(rf"\.{name}:\s+(\d+)", each["asm"])[1] for name in ("vgpr_count", "private_segment_fixed_size")
+                re.search(rf"\.{name}:\s+(\d+)", each["asm"])[1]
+                for name in ("vgpr_count", "private_segment_fixed_size")
             )
             ratio = f"{fastest / each['compile']:.1f}x" if fastest and tool == "tilery" else ""
             print(

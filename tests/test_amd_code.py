@@ -31,7 +31,12 @@ CHOSEN = {
         **{"f16": "f32_16x16x32_f16", "bf16": "f32_16x16x32_bf16", "i8": "i32_16x16x64_i8", "f64": "f64_16x16x4_f64"},
         **{"e4m3": "f32_16x16x128_f8f6f4", "e4m3fnuz": "f32_16x16x32_bf16", "mxfp4": "scale_f32_16x16x128_f8f6f4"},
     },
-    "gfx1100": {"f16": "f32_16x16x16_f16", "bf16": "f32_16x16x16_bf16", "u8": "i32_16x16x16_iu8", "i4": "i32_16x16x16_iu4"},
+    "gfx1100": {
+        "f16": "f32_16x16x16_f16",
+        "bf16": "f32_16x16x16_bf16",
+        "u8": "i32_16x16x16_iu8",
+        "i4": "i32_16x16x16_iu4",
+    },
     "gfx1201": {"f16": "f32_16x16x16_f16", "e5m2": "f32_16x16x16_bf8_bf8", "i4": "i32_16x16x32_iu4"},
 }
 
@@ -67,6 +72,10 @@ def test_a_large_product_has_a_lean_loop_and_no_scratch(target, format, most):
 )
 def test_other_defaults_do_not_spill(target, a, b):
     assert "spills" not in " ".join(compile_matmul(target, 4001, 4040, 4104, a=a, b=b).report.notes)
+
+
+def test_gfx908_copies_sums_between_agprs_without_ending_the_process():
+    assert "v_mfma" in compile_matmul("gfx908", 1, 14336, 4099, a="u8", b="e4m3", bias=True, activation="gelu").asm
 
 
 @pytest.mark.parametrize("shape", ["16x16x128", "32x32x64"])
@@ -123,7 +132,9 @@ def guarded_store(target, name, **types):
         with tl.when(tl.lane_id() < count):
             tl.store(tl.View(data, tl.f32, result.shape, (256, 4)), result)
 
-    return codegen.to_assembly(codegen.to_llvm(tl.trace(kernel, target, {"data": tl.pointer, "count": tl.i64}, "k")), target)
+    return codegen.to_assembly(
+        codegen.to_llvm(tl.trace(kernel, target, {"data": tl.pointer, "count": tl.i64}, "k")), target
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,7 +162,9 @@ def test_byte_permutes_pick_what_the_ir_says():
     cases = {"@llvm.amdgcn.perm": permute, "and": int.__and__, "or": int.__or__, "lshr": int.__rshift__}
     text, values, words = codegen.to_llvm(tl.trace(kernel, named_target("gfx942"), {"memory": tl.pointer}, "k")), {}, []
     for result, operation, rest in re.findall(r"(%v\d+) = (?:call i32 )?([@.\w]+)(.*)", text):
-        operands = [values.get(each) if each[0] == "%" else int(each) for each in re.findall(r"%v\d+|(?<=[, 2] )\d+\b", rest)]
+        operands = [
+            values.get(each) if each[0] == "%" else int(each) for each in re.findall(r"%v\d+|(?<=[, 2] )\d+\b", rest)
+        ]
         if operation in cases:
             values[result] = cases[operation](*operands)
         elif operation == "insertelement":
@@ -182,7 +195,12 @@ def test_the_code_object_is_what_hip_loads(target, machine, shape, linker):
 
     kernel = compile_matmul(target, *shape, a="f16", b="mxfp4", bias=True, activation="gelu")
     elf, note, chip = ELFFile(io.BytesIO(kernel.binary)), metadata(kernel.binary), named_target(target)
-    assert (elf["e_type"], elf["e_machine"], elf["e_flags"] & 0xFF, elf["e_entry"]) == ("ET_DYN", "EM_AMDGPU", machine, 0)
+    assert (elf["e_type"], elf["e_machine"], elf["e_flags"] & 0xFF, elf["e_entry"]) == (
+        "ET_DYN",
+        "EM_AMDGPU",
+        machine,
+        0,
+    )
     assert tuple(kernel.binary[7:9]) == (64, 3)  # the HSA ABI, and version 5 of its code objects
     assert elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"] == len(kernel.binary)
     starts = [each["p_vaddr"] for each in elf.iter_segments("PT_LOAD")]
@@ -235,7 +253,9 @@ def test_other_refusals():
     with pytest.raises(TileryError, match="another kind of chip"):
         tilery.matmul(np.eye(2), np.eye(2), schedule=GpuSchedule(stages=2))
     with pytest.raises(TileryError, match="give one"):
-        compile_matmul("gfx942", instruction="v_mfma_f32_16x16x4_f32", schedule={"instruction": "v_mfma_f32_32x32x2_f32"})
+        compile_matmul(
+            "gfx942", instruction="v_mfma_f32_16x16x4_f32", schedule={"instruction": "v_mfma_f32_32x32x2_f32"}
+        )
     with pytest.raises(TileryError, match="cannot multiply e4m3 by e4m3"):
         compile_matmul("gfx942", a="e4m3", instruction="v_mfma_f32_16x16x32_fp8_fp8")
 
@@ -249,5 +269,5 @@ def test_the_report_says_what_is_converted_or_slow():
     assert "A is rounded from f32 to tf32" in report("gfx942", precision="tf32")
     assert "B is read in pieces of less than 4 bytes" in report("gfx942", 64, 63, 64, a="f16")
     assert "has not run on a GPU" in report("gfx90a")
-    crowded = {"instruction": "v_mfma_f32_32x32x8_f16", "tiles_m": 4, "tiles_n": 4, "waves_m": 2, "waves_n": 2}
-    assert "Each lane spills" in report("gfx942", 4096, 4096, 4096, a="f16", activation="gelu", schedule=crowded)
+    crowded = {"tiles_m": 8, "tiles_n": 4, "tiles_k": 4, "waves_m": 2, "waves_n": 4}
+    assert "Each lane spills" in report("gfx942", 256, 256, 256, a="nvfp4", b="nvfp4", schedule=crowded)

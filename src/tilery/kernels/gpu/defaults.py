@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilery.catalog import Target
 from tilery.errors import TileryError
-from tilery.kernels.gpu.engines import GpuEngine, block_scales
+from tilery.kernels.gpu.engines import BLOCK, GpuEngine, block_scales
 from tilery.kernels.gpu.memory import Source
 from tilery.kernels.gpu.nvidia_choices import is_crowded
 from tilery.kernels.gpu.tiling import Tiling, least_tiles_k
@@ -89,6 +89,9 @@ def _with_depth(tiling: Tiling, problem: Problem, given: dict[str, int]) -> Tili
     line = 8 * _LINE // engine.pitch
     if tiling.target.architecture == "amd":
         line = min(line, (4 if tiling.target.wave == 32 else 8) * k)
+        # A's scales take a register for each row of a lane's sums, and gfx11's operands are twice the size.
+        is_bulky = block_scales(engine.a.stored) or ("rdna3" in tiling.target.features and tiling.tiles_m > 2)
+        line = min(line, BLOCK) if engine.block and is_bulky else line
     elif not engine.is_matrix or (engine.copies and 3 * sum(tiling.block) * _LINE > tiling.target.scratch_bytes):
         line //= 2  # for a shorter loop, or more stages
     tiling = tiling._replace(
