@@ -152,7 +152,9 @@ class _Task:
 
     def _finish(self, strip: _Strip, bias: tl.View | None, first_column: tl.Tile) -> None:
         recipe = self.recipe
-        vector = recipe.lanes
+        vector = recipe.lanes * (
+            2 if recipe.out.format.bytes == 2 and recipe.out.order == "rows" else 1
+        )  # whole stores
         layout = tl.Layout.vectors((1, vector), vector)
         start, (rows, columns) = strip.stored.value, strip.out.shape
         whole = start + (columns - start) // vector * vector
