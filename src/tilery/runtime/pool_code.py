@@ -61,6 +61,7 @@ class Job(IntEnum):
 IDLE, ASLEEP, POSTED, RUNNING = range(4)
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # both private to the process
 _CLOCK_MONOTONIC = 1
+_PAUSES = 1024  # some tens of microseconds. A yield on a busy core costs milliseconds, so not between quick calls.
 _CPU_SET_BYTES = 128
 
 
@@ -84,10 +85,10 @@ def _futex(pool: tl.Tile, seat: tl.Tile, operation: int, value: int) -> None:
 def _spin(pool: tl.Tile, seat: tl.Tile, state: int) -> None:
     """Wait a moment for the seat to leave `state`, then let any other thread have the core."""
     rounds = tl.Variable(0)
-    for _ in tl.while_(lambda: (rounds.value < 64) & (_state(seat, "load") == state)):
+    for _ in tl.while_(lambda: (rounds.value < _PAUSES) & (_state(seat, "load") == state)):
         tl.pause()
         rounds.value += 1
-    with tl.when(rounds.value == 64):
+    with tl.when(rounds.value == _PAUSES):
         tl.call(_pointer(pool + Pool.SCHED_YIELD))
 
 
