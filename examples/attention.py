@@ -18,12 +18,12 @@ def attention(q: tl.Tensor, k: tl.Tensor, v: tl.Tensor, out: tl.Tensor) -> None:
     block = 96 if tl.target().is_cpu else 32
     batches, heads, length, depth = q.shape
     batch, head, own = tl.grid(batches, heads, (length, block))
-    padded = tl.round_up(depth, engine.rows)
+    padded, real = tl.round_up(depth, engine.rows), engine.sum_format
 
     queries, weights = tl.buffer(engine.b_format, depth, block), tl.buffer(engine.b_format, block, engine.columns)
     keys, values = tl.buffer(engine.a_format, block, depth), tl.buffer(engine.a_format, padded, block)
-    scores, sums = tl.buffer(tl.f32, block, engine.columns), tl.buffer(tl.f32, padded, block)
-    peaks, masses = tl.buffer(tl.f32, 1, block), tl.buffer(tl.f32, 1, block)  # the largest score; the sum of weights
+    scores, sums = tl.buffer(real, block, engine.columns), tl.buffer(real, padded, block)
+    peaks, masses = tl.buffer(real, 1, block), tl.buffer(real, 1, block)  # the largest score; the sum of weights
     for buffer, first in ((queries, q[batch, head, own].T), (sums, 0), (peaks, -math.inf), (masses, 0)):
         tl.copy(buffer, first)
 

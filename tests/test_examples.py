@@ -122,10 +122,15 @@ def test_each_is_short_and_compiles_to_the_matrix_engine(name):
         assert any(each.startswith(mnemonic) for each in report.main_loop)
 
 
-def test_attention_in_another_architectures_machine_code():
+@pytest.mark.parametrize("target", ["neoverse-v2", "znver5", "sapphirerapids"])
+def test_attention_in_other_cpus_machine_code(target):
     q, k, v = (random((1, 1, 100, 20), bfloat16, seed) for seed in range(3))
-    with simulated("neoverse-v2"):
+    with simulated(target):
         assert_close(example("attention").attention(q, k, v), attended(q, k, v))
+
+
+def test_sums_that_two_branches_read_compile_for_gfx908():
+    assert "v_mfma" in example("gated_mlp").gated_mlp.compile("gfx908", "f16").asm
 
 
 def test_tensors_in_and_out():

@@ -47,6 +47,9 @@ def _emit(text: str, target: Target, what: str) -> Any:
         machine = _machine(target, module_features(text, target))
         module.data_layout = str(machine.target_data)
         module.verify()
+        if target.architecture == "amd":
+            # On gfx908 this pass aborts if it meets a copy of an AGPR that inline assembly wrote.
+            _llvm().set_option("", f"-amdgpu-enable-pre-ra-optimizations={int('cdna1' not in target.features)}")
         return getattr(machine, f"emit_{what}")(module)
 
 

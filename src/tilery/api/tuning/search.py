@@ -32,6 +32,9 @@ class Trial(NamedTuple):
     is_wrong: bool = False
 
 
+Attempt = Callable[[Choice], Trial | None]  # None for a choice that is the same as an earlier one
+
+
 @dataclass(frozen=True)
 class Tuning:
     """What a search found."""
@@ -42,8 +45,10 @@ class Tuning:
     measured: bool  # on hardware, and not estimated
 
 
-def descend(fields: Fields, attempt: Callable[[Choice], Trial | None], seconds: float, title: str) -> list[Trial]:
-    """Every trial, the default first. `attempt` gives None for a choice that is the same as an earlier one."""
+def descend(
+    fields: Fields, attempt: Attempt, beats: Callable[[Trial, Trial], bool], seconds: float, title: str
+) -> list[Trial]:
+    """Every trial, the default first."""
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise TileryError(f"the seconds to search for must be a positive number, not {seconds!r}")
     deadline, trials = time.monotonic() + seconds, [attempt({})]
@@ -56,7 +61,7 @@ def descend(fields: Fields, attempt: Callable[[Choice], Trial | None], seconds: 
                 trials.append(trial := attempt(choice))
             except TileryError as error:
                 trials.append(trial := Trial(choice, math.inf, str(error)))
-            best = trial if trial and trial.cost < best.cost * (1 - MARGIN / 3) else best
+            best = trial if trial and not trial.failure and (best.failure or beats(trial, best)) else best
             advance()
             if time.monotonic() > deadline:
                 break
@@ -68,6 +73,7 @@ def race(
 ) -> Tuning:
     """Search on the hardware. No choice is timed until its result has been found right."""
     runs: dict[str, Run] = {}
+    champions: list[Trial] = []
 
     def attempt(choice: Choice) -> Trial | None:
         if (run := prepare(choice)) is None:
@@ -75,10 +81,18 @@ def race(
         if not is_right(run()):
             return Trial(choice, math.inf, "its result is wrong", is_wrong=True)
         runs[repr(choice)] = run
-        return Trial(choice, min(_turn(run), _turn(run)))
+        return Trial(choice, _turn(run))
 
-    default, *others = descend(fields, attempt, seconds, title)
-    others.sort(key=lambda trial: trial.cost)
+    def beats(trial: Trial, best: Trial) -> bool:
+        # The machine's speed drifts, and the first runs are cold, so only neighbouring timings are compared.
+        turns = np.array([[_turn(runs[repr(each.choice)]) for each in (best, trial)] for _ in range(2)])
+        held, challenged = turns.min(0)
+        if is_faster := bool(challenged < held * (1 - MARGIN / 2)):
+            champions.append(trial)
+        return is_faster
+
+    default, *others = descend(fields, attempt, beats, seconds, title)
+    others.sort(key=lambda trial: (trial not in champions[-1:], trial.cost))
     # The best of many noisy timings flatters itself, so the leaders are timed afresh, in turns with the default.
     leaders = [trial for trial in (default, *others[:FINALISTS]) if not trial.failure]
     times = [[_turn(runs[repr(trial.choice)]) for trial in leaders] for _ in range(ROUNDS)]
@@ -90,9 +104,9 @@ def race(
     return _outcome([default, *others], best if best.cost < default.cost * (1 - MARGIN) else default, measured=True)
 
 
-def rank(fields: Fields, attempt: Callable[[Choice], Trial | None], seconds: float) -> Tuning:
+def rank(fields: Fields, attempt: Attempt, seconds: float) -> Tuning:
     """Search by estimates."""
-    trials = descend(fields, attempt, seconds, "Ranking")
+    trials = descend(fields, attempt, lambda trial, best: trial.cost < best.cost, seconds, "Ranking")
     return _outcome(trials, min(trials, key=lambda trial: trial.cost), measured=False)
 
 
