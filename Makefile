@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint bench check-nvidia clean
 
 run: $(VENV)/.has-core
 	$(BIN)/tilery run $(ARGS)
@@ -19,6 +19,11 @@ lint: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
+
+# On a machine with an NVIDIA GPU. The environment needs PyTorch's CUDA build, which brings Triton.
+check-nvidia: $(VENV)/.has-test
+	$(BIN)/python tests/nvidia_hardware.py
+	$(BIN)/python benchmarks/nvidia.py
 
 clean:
 	rm -rf $(VENV)

@@ -1,4 +1,4 @@
-"""Cold compile times for AMD GPUs, and static measures of the code, beside Triton's and IREE's. No GPU is used.
+"""Cold compile times for GPUs, and static measures of AMD's code, beside Triton's and IREE's. No GPU is used.
 
     python benchmarks/gpu_compile.py [--peers PYTHON] [--repeats N] [TARGET[/FORMAT] ...]
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tilery.api.report import main_loop
 
-CASES = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx950/mxfp4", "gfx1100", "gfx1201")
+CASES = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx950/mxfp4", "gfx1100", "gfx1201", "sm_80", "sm_90")
 
 
 def compiled(python, tool, target, format, repeats):
@@ -35,6 +35,12 @@ def others_per_megaflop(assembly):
     return (len(loop) - count) / (2e-6 * count * int(matrix[1]) * int(matrix[2]) * int(matrix[3]))
 
 
+def static_measures(assembly):
+    names = "vgpr_count", "private_segment_fixed_size"
+    registers, scratch = (re.search(rf"\.{name}:\s+(\d+)", assembly)[1] for name in names)
+    return f"{others_per_megaflop(assembly):>14.0f}{registers:>11}{scratch:>9}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES)
@@ -45,18 +51,16 @@ def main():
     for case in given.cases:
         target, _, format = case.partition("/")
         pythons = {"tilery": sys.executable, "triton": given.peers, "iree": given.peers}
+        if is_nvidia := target.startswith("sm_"):
+            del pythons["iree"]  # it stops at PTX
         results = {tool: compiled(each, tool, target, format or "f16", given.repeats) for tool, each in pythons.items()}
         results = {tool: each for tool, each in results.items() if each}
         fastest = min((each["compile"] for tool, each in results.items() if tool != "tilery"), default=None)
         for tool, each in results.items():
-            registers, scratch = (
-                re.search(rf"\.{name}:\s+(\d+)", each["asm"])[1]
-                for name in ("vgpr_count", "private_segment_fixed_size")
-            )
             ratio = f"{fastest / each['compile']:.1f}x" if fastest and tool == "tilery" else ""
             print(
                 f"{case:<14}{tool:<8}{each['import']:>8.2f}{each['compile']:>11.2f}{ratio:>10}"
-                f"{others_per_megaflop(each['asm']):>14.0f}{registers:>11}{scratch:>9}",
+                + ("" if is_nvidia else static_measures(each["asm"])),
                 flush=True,
             )
 

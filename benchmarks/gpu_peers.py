@@ -1,7 +1,8 @@
 """python gpu_peers.py triton|iree|tilery TARGET f16|mxfp4: one cold compile, printed as JSON.
 
 The product is 4096^3 with a bias and GELU, to f16. An f16 B is K x N; MXFP4 has K contiguous in both
-operands. Each compiler goes as far as a linked code object. This file imports only the one that it is
+operands. Each compiler goes as far as a linked code object or a cubin.
+This file imports only the one that it is
 asked for, so the peers can live in an environment of their own.
 """
 
@@ -116,14 +117,16 @@ def with_triton(target, format, folder):
 
     is_cdna, element = target.startswith("gfx9"), "*u8" if format == "mxfp4" else "*fp16"
     types = [element, element, "*u8", "*u8", "*fp16", "*fp16", *["constexpr"] * 3]
-    constants = {"ROWS": 256 if is_cdna else 128, "COLUMNS": 128, "MX": format == "mxfp4"}
+    is_nvidia = target.startswith("sm_")
+    constants = {"ROWS": 256 if is_cdna else 128, "COLUMNS": 256 if is_nvidia else 128, "MX": format == "mxfp4"}
     # What Triton's launcher would find out about aligned tensors of this size.
     known = {(at,): [["tt.divisibility", 16], ["tt.pointer_range", 32]] for at in range(6)}
     source = triton.compiler.ASTSource(product, dict(zip(product.arg_names, types, strict=True)), constants, known)
+    chip = GPUTarget("cuda", int(target[3:]), 32) if is_nvidia else GPUTarget("hip", target, 64 if is_cdna else 32)
     yield
-    kernel = triton.compile(source, GPUTarget("hip", target, 64 if is_cdna else 32), {"num_warps": 8, "num_stages": 2})
+    kernel = triton.compile(source, chip, {"num_warps": 8, "num_stages": 3 if is_nvidia else 2})
     yield
-    yield kernel.asm["amdgcn"]
+    yield kernel.asm["ptx" if is_nvidia else "amdgcn"]
 
 
 def with_tilery(target, format, _):

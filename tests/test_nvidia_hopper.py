@@ -51,6 +51,19 @@ def test_fp8_partial_sums_are_promoted():
     assert (on_hopper(a, a.T) == 65537).all()
 
 
+def test_fp8_with_a_scale_for_each_row_and_column():
+    def scaled(count, axis):
+        values = np.round(random((2, count, 72), seed=axis) * 2)
+        values[..., axis], values[..., 1 - axis] = 448, 0  # which sets the scale, and meets a zero
+        values = (values * 2.0 ** (np.arange(count) % 5)[:, None]).astype(np.float32)
+        return tilery.quantize(values if axis else values.mT, "fp8", 1 + axis)
+
+    a, b = scaled(70, 1), scaled(90, 0)
+    assert_product(on_hopper(a, b), a.dequantize(), b.dequantize())
+    plain = np.round(random((2, 70, 80))).astype(e4m3)
+    assert_product(on_hopper(plain, tilery.pack(plain.mT)), plain, plain.mT)
+
+
 def test_tf32_is_rounded_and_only_on_request():
     a, b = np.zeros((2, 32, 32), np.float32)
     a[:, 0], b[:, 0] = 2051, 1
@@ -154,7 +167,7 @@ def test_ptxas_neither_spills_nor_serialises(options, instruction):
         ({"a": "f16", "k": 17}, "multiples of 16 bytes"),
         ({"a": "i8"}, "transposes only 16-bit"),
         ({"a": "f32"}, "does not multiply f32 by f32"),
-        ({"a": "bf16", "b": "mxfp4"}, "must be decoded"),
+        ({"a": "bf16", "b": "mxfp4"}, "no block scales"),
         ({"a": "bf16", "m": 8}, "this result has 8"),
     ],
 )

@@ -8,11 +8,12 @@ import pytest
 from helpers import assert_product, random
 
 import tilery
-from tilery import TileryError
+from tilery import TileryError, emulator
 from tilery.runtime import cuda, device
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("cuda.bindings")
+import nvidia_hardware  # noqa: E402
 from mock_cuda import CONTEXT, LAUNCH_FAILED, PROCESSORS, MockCuda, has_real_driver  # noqa: E402
 from mock_hip import OnGpu  # noqa: E402
 
@@ -131,3 +132,17 @@ def test_missing_bindings_are_named(monkeypatch):
     cuda._driver.cache_clear()
     with pytest.raises(TileryError, match=r"cuda-bindings.*\[nvidia\]"):
         cuda.version()
+
+
+def test_the_hardware_check_notices_a_difference(gpu, monkeypatch):
+    witness = nvidia_hardware.Witness(device.device_of(on_gpu(A)))
+    witness.test = "a product"
+    monkeypatch.setattr(emulator, "run", witness.run)
+    record = nvidia_hardware.instructions(witness.device.target)[0]
+    for gpu.miscalculates in (False, True):
+        assert witness.differences == []
+        nvidia_hardware.check_instruction(witness, record)
+        for target in ("sm_80", "sm_90"):
+            assert_product(tilery.matmul(A, B, emulate=target), A, B)
+    assert witness.launches == 12
+    assert {each.partition(":")[0] for each in witness.differences} == {record.name, "a product"}

@@ -105,6 +105,11 @@ class Problem(NamedTuple):
     precision: str = "exact"
     batch: tuple[int, ...] = ()
 
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        """In the order in which a GPU's kernel takes their pointers."""
+        return {name: each for name in ("a", "b", "out", "bias") if (each := getattr(self, name))}
+
     def at(self, addresses: dict[str, int]) -> Problem:
         """With the alignments of its operands' addresses, by name, as far as they matter to a GPU's kernel."""
         moved = {name: getattr(self, name)._replace(alignment=gcd(at, 16)) for name, at in addresses.items()}

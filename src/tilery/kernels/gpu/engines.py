@@ -119,6 +119,12 @@ def _is_usable(record: Instruction) -> bool:
     return not (padded or record.rounding or record.setting("clamp"))
 
 
+def _is_imitated(record: Instruction, target: Target) -> bool:
+    """Whether ptxas builds it from wider instructions. Widening once, on the way in, is then faster."""
+    is_nibbles = record.a.format.is_integer and record.a.format.bits == 4
+    return model(record, target).kind == "two_pass" or (is_nibbles and "sm_90" in target.features)
+
+
 def _takes(operand: Format, given: Format, precision: str) -> bool:
     if operand is given or (operand, given) == (i8, u8):
         return True
@@ -159,7 +165,7 @@ def choose_engine(target: Target, a: ScaledFormat, b: ScaledFormat, precision: s
         )
         for each in (*catalog.instructions(target), *plain)
         if each.c.format is sums and _is_usable(each) and _scales_suit(each, a, b)
-        if name or model(each, target).kind != "two_pass"  # ptxas would widen such fp8 at every use
+        if name or not _is_imitated(each, target)
         if _takes(each.a.format, a.element, precision) and _takes(each.b.format, b.element, precision)
     ]
     if not engines:

@@ -44,7 +44,7 @@ def trace(plan: Plan) -> Function:
             with tl.when(finishing != 0):
                 add_parts(plan, pointers)
 
-    params = dict.fromkeys(plan.matrices, tl.pointer)
+    params = dict.fromkeys(plan.problem.matrices, tl.pointer)
     if plan.workspace_bytes:
         params |= {"workspace": tl.pointer, "finishing": tl.i32}
     return tl.trace(matmul, tiling.target, params, "matmul", waves=tiling.waves)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilery import lang as tl
 from tilery.kernels.gpu.plan import Plan
+from tilery.kernels.problem import Problem
 
 Pointers = dict[str, tl.Tile]
 _BAND = 8  # blocks down that neighbouring workgroups cover before they move across
@@ -39,9 +40,17 @@ def at_batch(plan: Plan, pointers: Pointers, batch: tl.Tile) -> Pointers:
     moved = dict(pointers)
     if share := plan.workspace_bytes // prod(plan.problem.batch):
         moved["workspace"] += batch.to(tl.i64) * share
-    for axis, size in reversed(list(enumerate(plan.problem.batch))):
-        index, batch = (batch % size).to(tl.i64), batch // size
-        moved |= {name: moved[name] + index * each.batch[axis] for name, each in plan.matrices.items()}
+    return at_indices(plan.problem, moved, batch_indices(plan.problem, batch))
+
+
+def batch_indices(problem: Problem, batch: tl.Tile) -> list[tl.Tile]:
+    return [(batch // prod(problem.batch[axis + 1 :]) % size).to(tl.i64) for axis, size in enumerate(problem.batch)]
+
+
+def at_indices(problem: Problem, pointers: Pointers, indices: list[tl.Tile]) -> Pointers:
+    moved = dict(pointers)
+    for axis, index in enumerate(indices):
+        moved |= {name: moved[name] + index * each.batch[axis] for name, each in problem.matrices.items()}
     return moved
 
 

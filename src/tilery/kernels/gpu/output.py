@@ -16,9 +16,9 @@ from tilery.kernels import codes
 from tilery.kernels.epilogue import finish
 from tilery.kernels.gpu import words
 from tilery.kernels.gpu.order import Pointers, Task, at_batch
-from tilery.kernels.gpu.plan import Plan
+from tilery.kernels.gpu.plan import Plan, planes_of
 from tilery.kernels.gpu.scales import plane
-from tilery.kernels.problem import Matrix
+from tilery.kernels.problem import Matrix, Problem
 
 
 def write_sums(plan: Plan, task: Task, sums: tl.Tile, scratch: tl.Tile) -> None:
@@ -54,7 +54,7 @@ def _drain(plan: Plan, task: Task, scratch: tl.Tile, turn: tl.Tile) -> None:
                 place = (task.part.to(tl.i64) * problem.m + i) * problem.n + j
                 tl.store(_sums_at(plan, task.pointers["workspace"], place), total)
             else:
-                _finish(plan, total, task.pointers, i, j)
+                store_finished(plan.problem, total, task.pointers, i, j)
 
 
 def add_parts(plan: Plan, pointers: Pointers) -> None:
@@ -63,7 +63,9 @@ def add_parts(plan: Plan, pointers: Pointers) -> None:
     pointers = at_batch(plan, pointers, program // plan.finishers)
     at = ((program % plan.finishers).to(tl.i64) * plan.tiling.threads + tl.lane_id()) * plan.width
     with tl.when(at < m * n):
-        _finish(plan, _added(plan, pointers["workspace"], at, plan.tiling.split_k, m * n), pointers, at // n, at % n)
+        store_finished(
+            plan.problem, _added(plan, pointers["workspace"], at, plan.tiling.split_k, m * n), pointers, at // n, at % n
+        )
 
 
 def _sums_at(plan: Plan, pointer: tl.Tile, at: tl.Tile) -> tl.View:
@@ -85,8 +87,20 @@ def _row_of_tiles(plan: Plan, sums: tl.Tile, row: int) -> tl.Tile:
     return tl.Tile(tl.Layout((tiling.engine.a.rows, tiling.wave_shape[1]), dims), values)
 
 
-def _finish(plan: Plan, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile) -> None:
-    problem = plan.problem
+def _with_whole_scales(problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile) -> tl.Tile:
+    """The sums from row i and column j, times the scales that serve a whole row of A or column of B."""
+    for name, planes, first in zip("ab", planes_of(problem), (i, j), strict=True):
+        for number, level in enumerate(planes.format.scales if planes else ()):
+            if planes and not level.span:
+                line = plane(planes, number, pointers[name], 0, first)
+                scale = codes.decode(tl.load(line if name == "b" else line.T, total.layout), level.format, total.format)
+                total = total / scale if level.divides else total * scale
+    return total
+
+
+def store_finished(
+    problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile, masked: bool = False
+) -> None:
 
     def view(name: str, matrix: Matrix) -> tl.View:
         strides = matrix.row, matrix.column
@@ -94,12 +108,6 @@ def _finish(plan: Plan, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Ti
         alignment = gcd(matrix.alignment, words.WIDEST, *apart, *matrix.batch)
         return tl.View(pointers[name], matrix.format, (problem.m, problem.n), strides, alignment=alignment)[i:, j:]
 
-    for name, planes, first in zip("ab", plan.planes, (i, j), strict=True):
-        for number, level in enumerate(planes.format.scales if planes else ()):
-            if planes and not level.span:
-                layout = total.layout if name == "b" else tl.Layout((1, 1))
-                stored = tl.load(plane(planes, number, pointers[name], 0, first), layout)
-                scale = codes.decode(stored, level.format, total.format)
-                total = total / scale if level.divides else total * scale
-    bias = tl.load(view("bias", problem.bias), total.layout) if problem.bias else None
-    tl.store(view("out", problem.out), finish(total, bias, problem.activation, problem.out.format))
+    total = _with_whole_scales(problem, total, pointers, i, j)
+    bias = tl.load(view("bias", problem.bias), total.layout, masked) if problem.bias else None
+    tl.store(view("out", problem.out), finish(total, bias, problem.activation, problem.out.format), masked)

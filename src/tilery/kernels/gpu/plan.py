@@ -13,7 +13,7 @@ from tilery.kernels.gpu.memory import Planes, Source
 from tilery.kernels.gpu.nvidia_choices import with_copies
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.gpu.tiling import Tiling
-from tilery.kernels.problem import Matrix, Problem
+from tilery.kernels.problem import Problem
 from tilery.lang import NEAR, ceil_div
 from tilery.scaled_formats import unscaled
 
@@ -31,19 +31,12 @@ class Plan(NamedTuple):
     passed_over: str = ""  # why a faster kernel could not take it
 
     @property
-    def matrices(self) -> dict[str, Matrix]:
-        """In the order in which the kernel takes their pointers."""
-        return {name: each for name in ("a", "b", "out", "bias") if (each := getattr(self.problem, name))}
-
-    @property
     def threads(self) -> int:
         return self.tiling.threads
 
     @property
     def planes(self) -> tuple[Planes | None, ...]:
-        problem = self.problem
-        pairs = (problem.a.coding, problem.m), (problem.b.coding, problem.n)
-        return tuple(coding and Planes(coding.format, problem.k, outer) for coding, outer in pairs)
+        return planes_of(self.problem)
 
     @property
     def width(self) -> int:
@@ -69,6 +62,11 @@ class Plan(NamedTuple):
         if self.tiling.split_k == 1:
             return (Launch(programs, {}),)
         return Launch(programs, {"finishing": 0}), Launch(prod(self.problem.batch) * self.finishers, {"finishing": 1})
+
+
+def planes_of(problem: Problem) -> tuple[Planes | None, ...]:
+    pairs = (problem.a.coding, problem.m), (problem.b.coding, problem.n)
+    return tuple(coding and Planes(coding.format, problem.k, outer) for coding, outer in pairs)
 
 
 def plan(problem: Problem, target: Target, schedule: GpuSchedule | None = None) -> Plan:

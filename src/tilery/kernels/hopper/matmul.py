@@ -8,11 +8,10 @@ it is free again. The ring runs on from one tile to the next, so loads continue 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 
 from tilery import lang as tl
 from tilery.ir import Function
-from tilery.kernels.gpu.order import in_bands
+from tilery.kernels.gpu.order import Pointers, at_indices, batch_indices, in_bands
 from tilery.kernels.hopper.output import Output
 from tilery.kernels.hopper.recipe import ROW_BYTES, Factor, Recipe
 
@@ -24,20 +23,20 @@ Corner = tuple[list[tl.Tile], tl.Tile, tl.Tile]  # a tile's batch indices, first
 
 
 def trace(recipe: Recipe) -> Function:
-    def matmul(a: tl.Tile, b: tl.Tile, out: tl.Tile, bias: tl.Tile | None = None) -> None:
-        ring, output = _Ring(recipe), Output(recipe, out, bias)
+    def matmul(**pointers: tl.Tile) -> None:
+        ring, output = _Ring(recipe), Output(recipe)
         wave = tl.exchange(tl.wave_id().to(tl.i32), 0).to(tl.i64)  # which tells ptxas that the lanes agree
         with tl.when(wave < 4):
             if recipe.consumers > 1:
                 tl.nvidia.release_registers(_PRODUCER_REGISTERS)
             with tl.when(tl.lane_id() == 0):
-                _produce(recipe, ring, a, b)
+                _produce(recipe, ring, pointers["a"], pointers["b"])
             tl.nvidia.stop()
         if recipe.consumers > 1:
             tl.nvidia.claim_registers(_CONSUMER_REGISTERS)
-        _consume(recipe, ring, output, wave - 4)
+        _consume(recipe, ring, output, pointers, wave - 4)
 
-    names = ("a", "b", "out", "bias") if recipe.problem.bias else ("a", "b", "out")
+    names = recipe.problem.matrices
     return tl.trace(matmul, recipe.target, dict.fromkeys(names, tl.pointer), "matmul", waves=recipe.threads // 32)
 
 
@@ -80,12 +79,10 @@ class _Cursor:
 
 def _corners(recipe: Recipe) -> Iterator[Corner]:
     """This program's tiles, in a loop of the kernel's."""
-    (down, across), batch = recipe.grid, recipe.problem.batch
+    down, across = recipe.grid
     for number in tl.range(tl.program_id(), recipe.tiles, tl.program_count()):
         number = number.to(tl.u32)  # 64-bit division is slow
-        indices = [
-            (number // (down * across * prod(batch[at + 1 :])) % size).to(tl.i64) for at, size in enumerate(batch)
-        ]
+        indices = batch_indices(recipe.problem, number // (down * across))
         i, j = in_bands(number % (down * across), down, across)
         yield indices, i.to(tl.i64) * recipe.rows, j.to(tl.i64) * recipe.columns
 
@@ -157,8 +154,8 @@ class _Multiplier:
         return total.value
 
 
-def _consume(recipe: Recipe, ring: _Ring, output: Output, wave: tl.Tile) -> None:
+def _consume(recipe: Recipe, ring: _Ring, output: Output, pointers: Pointers, wave: tl.Tile) -> None:
     multiplier = _Multiplier(recipe, ring, wave // 4)
     for indices, row, column in _corners(recipe):
         sums = multiplier.promoted() if recipe.promotes else multiplier.overlapped()
-        output.write(sums, wave, indices, row + 16 * wave, column)
+        output.write(sums, wave, at_indices(recipe.problem, pointers, indices), row + 16 * wave, column)

@@ -10,6 +10,8 @@ from tilery import catalog
 from tilery import lang as tl
 from tilery.catalog import Instruction, Target
 from tilery.formats import Format, f32, tf32
+from tilery.kernels.gpu.engines import block_scales
+from tilery.kernels.gpu.memory import Source
 from tilery.kernels.gpu.plan import Launch
 from tilery.kernels.problem import Matrix, Problem
 from tilery.kernels.selection import sum_format
@@ -130,8 +132,8 @@ def choose(problem: Problem, target: Target, name: str | None, given: dict[str, 
 
 
 def _instructions(problem: Problem, target: Target) -> list[Instruction]:
-    if problem.a.coding or problem.b.coding:
-        raise Unfit("wgmma reads its factors from shared memory as they are, and these must be decoded")
+    if any(each.coding and block_scales(each.coding.format) for each in (problem.a, problem.b)):
+        raise Unfit("wgmma has no block scales")
     a, b = (
         tf32 if each.format is f32 and problem.precision == "tf32" else each.format for each in (problem.a, problem.b)
     )
@@ -153,17 +155,18 @@ def _instructions(problem: Problem, target: Target) -> list[Instruction]:
 
 def _factor(name: str, problem: Problem, matrix: Matrix, format: Format, extent: int, tile: int) -> Factor:
     size, depth = format.bytes, ROW_BYTES // format.bytes
-    transposed = matrix.column != size
-    if transposed and matrix.row != size:
+    source = Source.of(matrix, extent, problem.k)
+    transposed = source.step is not None
+    if transposed and source.row != size:
         raise Unfit(f"TMA needs a contiguous axis, and {name} has none")
     if transposed and size != 2:
-        order = "column-major, as b_layout='nk' or the .T of an N x K array is" if name == "B" else "row-major"
+        order = "column-major, as from tilery.pack or with b_layout='nk'" if name == "B" else "row-major"
         raise Unfit(f"wgmma transposes only 16-bit factors, so {name} would have to be {order}")
     if matrix.alignment < 16:
         raise Unfit(f"TMA needs an address that is a multiple of 16 bytes, and {name}'s is not")
     axes = tuple(at for at, stride in enumerate(matrix.batch) if stride and problem.batch[at] > 1)[::-1]
     shape = (*((extent, problem.k) if transposed else (problem.k, extent)), *(problem.batch[at] for at in axes))
-    strides = (matrix.column if transposed else matrix.row, *(matrix.batch[at] for at in axes))
+    strides = (source.row if source.step is None else source.step, *(matrix.batch[at] for at in axes))
     box = (depth, depth if transposed else tile, *[1] * len(axes))
     map = tl.nvidia.TensorMap(format, shape, strides, box, ROW_BYTES)
     if obstacle := map.obstacle():
