@@ -4,11 +4,16 @@ import math
 
 import numpy as np
 import pytest
-from helpers import at_page_edge, example, random
+from helpers import at_page_edge, bfloat16, example, random
 
 import tilery
 from tilery import TileryError
 from tilery import lang as tl
+from tilery.api import amx
+from tilery.api.user import places
+from tilery.catalog import named_target
+from tilery.runtime import threads
+from tilery.runtime.host import standing_in_for
 
 on_each_chip = pytest.mark.parametrize("chip", [None, "neoverse-v2", "gfx942", "gfx1100", "sm_90"])
 
@@ -149,6 +154,27 @@ def test_an_expert_names_the_instruction():
     assert kernel.compile("gfx942", {"a": "f16", "c": "f32"}, name=name).report.instruction == name
     with pytest.raises(TileryError, match=r"these can: .*v_wmma"):
         kernel.compile("gfx1100", name=name)
+
+
+def test_the_matmul_takes_a_users_activation_and_quotes_its_mistakes():
+    a, b = random((9, 20), np.float16), random((20, 33), np.float16)
+    sums = a.astype(float) @ b
+    for chip in (None, "gfx942"):
+        got = tilery.matmul(a, b, activation=lambda x: x * tl.tanh(tl.log(1 + tl.exp(x))), emulate=chip)
+        np.testing.assert_allclose(got, sums * np.tanh(np.logaddexp(0, sums)), 2e-3, 1e-4)
+    with pytest.raises(TileryError, match=r"tl's functions.*\n.*test_kernel.py:\d+: tilery.matmul"):
+        tilery.matmul(a, b, activation=lambda x: math.exp(x))
+
+
+def test_a_kernel_falls_back_to_vectors_if_amx_is_refused(monkeypatch):
+    launched = []
+    monkeypatch.setattr(amx, "_refusal", lambda _: "no AMX today")
+    monkeypatch.setattr(places, "compiled", lambda name, trace, code, target: launched.append(code.function))
+    monkeypatch.setattr(threads, "launcher", lambda *_: lambda *_: None)
+    kernel, ones = tilery.kernel("m k, k n -> m n")(example("matmul").matmul.body), np.ones((8, 8), bfloat16)
+    with standing_in_for(named_target("sapphirerapids")), pytest.warns(RuntimeWarning, match="no AMX today"):
+        kernel(ones, ones)
+    assert {op.detail.name for op in launched[0].body.walk() if op.name == "mma"} == {"vdpbf16ps"}
 
 
 def test_a_report_says_when_there_is_no_matrix_instruction():

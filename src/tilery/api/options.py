@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from tilery import lang as tl
+from tilery.api.mistakes import at_the_authors_line
 from tilery.catalog import TARGETS, Target
 from tilery.errors import TileryError, unknown
 from tilery.formats import ELEMENTS, Format, bf16, element, f16, f32, f64, i8, i32, promote, u8
@@ -103,10 +104,8 @@ def activation_from(given: Any) -> Activation | None:
             raise TileryError(f"an activation must return a tile, not {type(result).__name__}")
         tl.store(view, result.to(f64))
 
-    try:
+    with at_the_authors_line(given, "an activation function receives a tile, and must use tile operations"):
         return Activation(format_function(tl.trace(probe, TARGETS["haswell"], {"x": tl.pointer}, "activation")), given)
-    except (TypeError, AttributeError) as error:
-        raise TileryError(f"an activation function receives a tile, and must use tile operations: {error}") from error
 
 
 def precision_from(given: Any) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tilery.api.mistakes import authors_line
 from tilery.api.user import Kernel
-from tilery.api.user.compiled import authors_line
 from tilery.errors import TileryError, quoted, unknown
 
 

@@ -40,8 +40,8 @@ class Tensor:
     present: Tile | bool = True  # false once an index has missed its axis
 
     @property
-    def shape(self) -> tuple[Index, ...]:
-        """How far each axis reaches before the edge."""
+    def shape(self) -> tuple[Any, ...]:
+        """How far each axis reaches before the edge: an int if that is known while tracing, else a scalar."""
         return tuple(axis.extent for axis in self.axes)
 
     @property

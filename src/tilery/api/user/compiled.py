@@ -3,38 +3,24 @@
 from __future__ import annotations
 
 import hashlib
-import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilery import lang as tl
+from tilery.api.mistakes import at_the_authors_line
 from tilery.api.report import Report, measure
 from tilery.api.stages import Stages
 from tilery.api.user.signature import Signature
 from tilery.catalog import Instruction, Target
-from tilery.errors import TileryError, quoted
+from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.ir import Function, verify
 from tilery.ir.evaluation import count_programs, grid_operations
 
 Constants = tuple[tuple[str, type, Any], ...]  # with their types, since 1 == 1.0
-
-_PACKAGE = Path(__file__).parents[2]
-# Python's words for common slips, and what to do about each.
-_HINTS = {
-    "'Tile' object cannot be interpreted as an integer": "loop over a run-time size with tl.range or tl.spans",
-    "'Tile' object is not subscriptable": "index the tensor before loading from it",
-    "does not support item assignment": "write with tl.store(tensor[...], tile)",
-    "'Variable'": "read and assign a variable's .value",
-    "'Tensor'": "a tensor is memory; tl.load gives a tile of it",
-    "'Span'": "a span's first index is its .start",
-    "must be real number, not Tile": "use tl's functions, such as tl.exp, on tiles",
-}
 
 
 class Operand(NamedTuple):
@@ -112,7 +98,7 @@ def trace(body: Callable[..., object], signature: Signature, variant: Variant, w
         if body(*tensors, *numbers, **{name: value for name, _, value in variant.constants}) is not None:
             raise TileryError("a kernel returns nothing; store its results in the arrays after its signature's ->")
 
-    with _at_the_authors_line(body, variant.target):
+    with at_the_authors_line(body, f"in {signature.name}, for {variant.target.name}"):
         function = tl.trace(enter, variant.target, params, _symbol(signature.name), waves=waves)
         grid_operations(function)
         verify(function)
@@ -144,24 +130,3 @@ def _tensor(
         if at and not operand.units:
             stride *= sizes[axis]
     return tl.Tensor(given[name], operand.format, tuple(axes), name, name in signature.outputs)
-
-
-@contextmanager
-def _at_the_authors_line(body: Callable[..., object], target: Target) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        line = authors_line(error) or (body.__code__.co_filename, body.__code__.co_firstlineno)
-        hint = next((f"; {hint}" for words, hint in _HINTS.items() if words in str(error)), "")
-        what = str(error) if isinstance(error, TileryError) else f"{type(error).__name__}: {error}{hint}"
-        raise TileryError(f"in {body.__name__}, for {target.name}: {what}{quoted(line)}") from error
-
-
-def authors_line(error: BaseException) -> tuple[str, int] | None:
-    """The innermost line of an error's traceback that belongs neither to Tilery nor to a library."""
-    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        file = frame.f_code.co_filename
-        library = frame.f_globals.get("__name__", "").partition(".")[0] in ("contextlib", "dataclasses", "numpy")
-        if not (library or Path(file).is_relative_to(_PACKAGE)):
-            return file, number
-    return None

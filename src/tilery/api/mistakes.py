@@ -1,0 +1,43 @@
+"""Reporting a mistake in a user's function at its own line, and in its own terms."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tilery.errors import TileryError, quoted
+
+_PACKAGE = Path(__file__).parents[1]
+# Python's words for common slips, and what to do about each.
+_HINTS = {
+    "'Tile' object cannot be interpreted as an integer": "loop over a run-time size with tl.range or tl.spans",
+    "'Tile' object is not subscriptable": "index the tensor before loading from it",
+    "does not support item assignment": "write with tl.store(tensor[...], tile)",
+    "'Variable'": "read and assign a variable's .value",
+    "'Tensor'": "a tensor is memory; tl.load gives a tile of it",
+    "'Span'": "a span's first index is its .start",
+    "must be real number, not Tile": "use tl's functions, such as tl.exp, on tiles",
+}
+
+
+@contextmanager
+def at_the_authors_line(body: Callable[..., object], where: str) -> Iterator[None]:
+    """Turn whatever goes wrong while `body` is traced into a refusal that quotes its line."""
+    try:
+        yield
+    except Exception as error:
+        code = getattr(body, "__code__", None)
+        line = authors_line(error) or (code and (code.co_filename, code.co_firstlineno))
+        hint = next((f"; {hint}" for words, hint in _HINTS.items() if words in str(error)), "")
+        what = str(error) if isinstance(error, TileryError) else f"{type(error).__name__}: {error}{hint}"
+        raise TileryError(f"{where}: {what}{quoted(line)}") from error
+
+
+def authors_line(error: BaseException) -> tuple[str, int] | None:
+    """The innermost line of an error's traceback that belongs neither to Tilery nor to a library."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = frame.f_code.co_filename
+        library = frame.f_globals.get("__name__", "").partition(".")[0] in ("contextlib", "dataclasses", "numpy")
+        if not (library or Path(file).is_relative_to(_PACKAGE)):
+            return file, number
+    return None
