@@ -74,6 +74,11 @@ def test_other_defaults_do_not_spill(target, a, b):
     assert "spills" not in " ".join(compile_matmul(target, 4001, 4040, 4104, a=a, b=b).report.notes)
 
 
+def test_nor_does_a_block_that_few_waves_must_load():
+    kernel = compile_matmul("gfx1100", 100, 14336, 4099, a="bf16", out="f32", bias=True, activation="gelu")
+    assert "spills" not in " ".join(kernel.report.notes)
+
+
 def test_gfx908_copies_sums_between_agprs_without_ending_the_process():
     assert "v_mfma" in compile_matmul("gfx908", 1, 14336, 4099, a="u8", b="e4m3", bias=True, activation="gelu").asm
 

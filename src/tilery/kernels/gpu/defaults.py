@@ -13,6 +13,7 @@ from tilery.kernels.problem import Problem
 FEW_ROWS = 32
 _LINE = 128  # bytes of one row in one stage: a cache line
 _SMALLEST = 64  # a block's sides shrink no further to make more workgroups; K is split instead
+_MARGIN = 16  # registers beyond the estimate, which transposing and ragged edges may take
 _SLICES = 4  # of K, that repay a workgroup's start
 # Workgroups that keep each family's largest chip busy, with one on each compute unit.
 BUSY = {"cdna1": 120, "cdna2": 104, "cdna3": 228, "cdna4": 256, "rdna3": 96, "rdna4": 64, "sm_75": 108}
@@ -115,7 +116,9 @@ def _fitted(tiling: Tiling, given: dict[str, int]) -> Tiling:
         if not (useful := [name for name in free if _relieves(tiling, name)]):
             raise TileryError(f"this schedule does not fit {tiling.target.name}: {reason}")
         tiling = _halved(tiling, useful[0])
-    return tiling
+    is_tight = tiling.target.architecture == "amd" and tiling.spare_registers < _MARGIN
+    can_halve = "tiles_k" not in given and tiling.tiles_k > floors["tiles_k"]
+    return _halved(tiling, "tiles_k") if is_tight and can_halve else tiling
 
 
 def _relieves(tiling: Tiling, name: str) -> bool:
