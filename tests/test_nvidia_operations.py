@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import random
+from helpers import bfloat16, random
 
 import tilery
 from tilery import codegen, emulator
@@ -77,6 +77,19 @@ def test_faulty_copies_are_found(fault, kind, words):
     with pytest.raises(Finding, match=words) as caught:
         copying(4, False, fault)
     assert caught.value.kind == kind
+
+
+def test_a_pair_of_fmas_rounds_once_and_keeps_subnormals():
+    def body(source, out):
+        view, layout = words(source, 1)
+        a, b, c = (tl.load(view[:, at:], layout) for at in (0, 32, 64))
+        tl.store(words(out, 1)[0], nvidia.fma_pairs(a, b, c, tl.bf16))
+
+    # 17 x 17 = 289 is halfway between two bf16, so the smallest addend decides.
+    operands = np.repeat([[[17, 2.0**-130]], [[17, 2.0**126]], [[2.0**-100, 0]]], 32, 1).astype(bfloat16)
+    function = traced(body, "source", "out", target="sm_80")
+    assert run(function, operands, out=np.empty((32, 2), bfloat16)).astype(float).tolist() == [[290, 2.0**-4]] * 32
+    assert "0 bytes spill" in assemble(function)
 
 
 def offsets(*digits):

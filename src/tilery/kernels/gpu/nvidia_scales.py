@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from tilery import lang as tl
 from tilery.kernels.gpu import words
+from tilery.kernels.gpu.memory import Planes
 from tilery.kernels.gpu.scales import Scales
 from tilery.kernels.gpu.staging import as_operand
 
 
 class WarpScales(Scales):
-    def _words(self, index: tl.Index, k: int, is_last: bool) -> list[tl.Tile]:
+    def _words(self, planes: Planes, reader: words.Reader, index: tl.Index, k: int, is_last: bool) -> list[tl.Tile]:
         """For each block of a step, a lane's scales for up to four tiles in each register."""
-        if not (self.planes and self.levels):
-            return []
-        planes, level, woven = self.planes, self.side.stored.levels[0], self.tiling.woven[self.axis]
-        start, stop = planes.starts[:2]
-        reader = words.Reader(self.pointer + start, words.WIDEST, stop - start)
+        level, woven = self.side.stored.levels[0], self.tiling.woven[self.axis]
         layout = self.tiling.engine.instruction.inputs[self._name].layout
         row, _ = self.side._replace(layout=layout.transposed() if self.axis else layout).place(tl.lane_id().to(tl.u32))
         own, loaded = reader.offset(self.first + row * woven, 1), []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import mul
 
 from tilery import lang as tl
@@ -30,16 +31,17 @@ class Scales:
 
     def fetch(self, index: tl.Index, is_last: bool = False) -> list[tl.Tile]:
         """Start loading the scales for a slice of K, a step after another. The last slice may be short."""
-        load = self._words if self.tiling.engine.instruction.scale_a else self._lines
-        return [each for step in range(self.tiling.steps) for each in load(index, step * self.tiling.step, is_last)]
-
-    def _words(self, index: tl.Index, k: int, is_last: bool) -> list[tl.Tile]:
-        """A lane's scales for up to four tiles lie side by side, so one register takes them."""
         if not (self.planes and self.levels):
             return []
-        planes, level, woven = self.planes, self.side.stored.levels[0], self.tiling.woven[self.axis]
-        start, stop = planes.starts[:2]
-        reader = words.Reader(self.pointer + start, words.WIDEST, stop - start)
+        load: Callable[[tl.Index, int, bool], list[tl.Tile]] = self._lines
+        if self.tiling.engine.instruction.scale_a:
+            start, stop = self.planes.starts[:2]
+            load = partial(self._words, self.planes, words.Reader(self.pointer + start, words.WIDEST, stop - start))
+        return [each for step in range(self.tiling.steps) for each in load(index, step * self.tiling.step, is_last)]
+
+    def _words(self, planes: Planes, reader: words.Reader, index: tl.Index, k: int, is_last: bool) -> list[tl.Tile]:
+        """A lane's scales for up to four tiles lie side by side, so one register takes them."""
+        level, woven = self.side.stored.levels[0], self.tiling.woven[self.axis]
         row, group = self.side.place(tl.lane_id().to(tl.u32))
         block, blocks = (self.first_k + k) // level.span + group, self.tiling.depth // level.span
         left = planes.blocks(level) - index * blocks
