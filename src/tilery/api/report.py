@@ -63,7 +63,7 @@ def main_loop(assembly: str, mnemonic: str) -> list[str]:
     innermost = [loop for loop in loops if not any(loop[0] <= other[0] and other[1] < loop[1] for other in loops)]
     bodies = [lines[start:stop] for start, stop in innermost] or [lines]
     body = max(bodies, key=lambda body: sum(bool(is_wanted(line)) for line in body))
-    return [line for line in body if re.match(r"(@!?%\w+\s+)?[a-z]([\w.]|::)*(\s|$)", line)]
+    return [line for line in body if re.match(r"(@!?%\w+\s+)?[a-z]([\w.]|::)*(\s|;|$)", line)]
 
 
 def _from_ptxas(ptx: str, target: Target) -> tuple[int | None, int | None, list[str]]:
