@@ -62,7 +62,10 @@ def main_loop(assembly: str, mnemonic: str) -> list[str]:
     loops = [(start, stop) for start, stop in loops if any(map(is_wanted, lines[start:stop]))]
     innermost = [loop for loop in loops if not any(loop[0] <= other[0] and other[1] < loop[1] for other in loops)]
     bodies = [lines[start:stop] for start, stop in innermost] or [lines]
-    body = max(bodies, key=lambda body: sum(bool(is_wanted(line)) for line in body))
+    # On a CPU an activation's FMAs look like the product's, but only the product's are pinned by inline assembly.
+    body = max(
+        bodies, key=lambda body: (bool({"#APP", "//APP"} & set(body)), sum(bool(is_wanted(line)) for line in body))
+    )
     return [line for line in body if re.match(r"(@!?%\w+\s+)?[a-z]([\w.]|::)*(\s|;|$)", line)]
 
 
