@@ -125,7 +125,8 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
         if recipe.uses_amx:
             block_n = amx_recipes.B_BYTES // (round_up(block_k, 64) * instruction.b.format.bytes * recipe.pieces)
         elif recipe.path == "staged":
-            block_n = min(target.l2_bytes * 3 // 8, B_CAPACITY) // (
+            # Shallow blocks leave little of A in the cache, and wider ones write longer runs of the result.
+            block_n = min(target.l2_bytes * (4 if block_k <= 64 else 3) // 8, B_CAPACITY) // (
                 round_up(block_k, recipe.panels.depth_unit) * instruction.b.format.bytes
             )
         else:
