@@ -104,6 +104,7 @@ def test_ctrl_c_stops_a_long_product():
     code = """
         import os, signal, threading
         a, b = (np.broadcast_to(np.float32(1), shape) for shape in ((10**5, 1, 32, 10**6), (10**5, 1, 10**6, 32)))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
         threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             tilery.matmul(a, b)
