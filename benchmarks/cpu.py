@@ -93,6 +93,9 @@ def main():
 
     peaks = (f"{kind} {limits.operations_per_second(element(name), 1) / 1e9:.0f}" for kind, name in cases.DENSE.items())
     print(f"{host_target().processor}, one core: {', '.join(peaks)} Gop/s; {limits.bytes_per_second(1) / 1e9:.0f} GB/s")
+    a, b = np.full((1, 2), 255, np.uint8), np.full((2, 1), 127, np.int8)
+    theirs = peers.onnxruntime("int8", a, b, 1)()[0].item()
+    print(f"[255, 255] . [127, 127]: Tilery gives {tilery.matmul(a, b).item()}, ONNX Runtime {theirs}")
     for suite in options.suites or SUITES | REPORTS:
         print(f"\n{suite}")
         if suite in REPORTS:

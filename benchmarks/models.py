@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -45,6 +46,11 @@ def language_model(name, dtype):
     return model, transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
 
 
+@functools.cache
+def _zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
 def decode():
     model, tokens = language_model(SMOL, torch.bfloat16)
     models = variants(model, None, "int8", "mxfp4")
@@ -55,6 +61,12 @@ def decode():
         return lambda: (model(tokens[:, 32:33], cache=cache), cache.crop(-1))
 
     race("SmolLM2 bf16 token", models, step)
+    # With linear layers that only hand back a stored result, what remains is the rest of the model.
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = lambda x, n=layer.out_features: _zeros(*x.shape[:-1], n)
+    rest = best_times({"rest": step(model)}, seconds=0.25)["rest"]
+    print(f"SmolLM2 bf16 token    without its linear layers {rest * 1e3:.1f} ms")
 
 
 def quality():
