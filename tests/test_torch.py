@@ -209,6 +209,12 @@ def test_matmul_itself_compiles_and_traces():
         assert torch.equal(torch.jit.trace(function, x)(y), function(y))
 
 
+@pytest.mark.parametrize("option", [{"emulate": "haswell"}, {"schedule": {"rows": 2}}])
+def test_a_trace_never_drops_an_option(option):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(TileryError, match="cannot hold emulate or schedule"):
+        torch.jit.trace(lambda x: tilery.matmul(x, x, **option), torch.ones(8, 8))
+
+
 def test_the_operators_pass_pytorchs_own_checks():
     from tilery.api import torch_operators
 

@@ -60,6 +60,8 @@ def matmul(
     elif is_tracing(a):
         from tilery.api.torch_operators import traced_matmul
 
+        if emulate is not None or schedule is not None:
+            raise TileryError("a graph that PyTorch records cannot hold emulate or schedule; call matmul outside it")
         return traced_matmul(a, b, bias, activation, out, out_dtype, precision)
     elif emulate is None and (getattr(a, "is_cuda", False) or getattr(b, "is_cuda", False) or is_on_gpu(a)):
         from tilery.api.on_gpu import matmul_on_gpu
