@@ -1,7 +1,12 @@
 """`tilery.load`, on files that the gguf and safetensors packages write."""
 
+import json
+import os
 import pickle
 import struct
+import subprocess
+import sys
+from random import Random
 
 import gguf
 import ml_dtypes
@@ -141,6 +146,7 @@ def test_scaled_fp8(tmp_path, suffix, shape, spans):
     [
         ({"v.weight": np.ones((2, 2), "f")}, "no tensor 'w.weight'. Did you mean 'v.weight'"),
         ({"w.weight": np.ones(4, "f")}, "two axes"),
+        ({"w.weight": np.ones((2**40, 0, 4), "float8_e4m3fn")}, "a weight has elements"),
         ({"w.weight": np.ones((2, 2), "i4")}, "has type I32"),
         ({"w.weight": np.ones((2, 2), "i1"), "w.weight_scale": np.ones(2, "f")}, "has type I8"),
         ({"w.weight": noise(2, 2), "w.weight.absmax": np.ones(2, "f")}, "does not read"),
@@ -180,6 +186,7 @@ def raw_gguf(dims=(32, 2), data=36, field=b"", fields=0):
     [
         raw_gguf(field=struct.pack("<Q17sII", 17, b"general.alignment", 4, 0), fields=1),
         raw_gguf(field=struct.pack("<Q1sIIQ", 1, b"x", 9, 0, 2**60), fields=1),
+        raw_gguf(field=struct.pack("<Q1sI", 1, b"x", 9) + struct.pack("<IQ", 9, 1) * 2000, fields=1),
         raw_gguf(fields=2**60),
         raw_gguf(dims=(2**32, 2**32)),
         raw_gguf(data=35),
@@ -187,7 +194,17 @@ def raw_gguf(dims=(32, 2), data=36, field=b"", fields=0):
         b"GGUF",
         b"",
     ],
-    ids=["alignment 0", "endless array", "endless fields", "huge", "short", "row of 33", "only magic", "empty"],
+    ids=[
+        "alignment 0",
+        "endless array",
+        "nested",
+        "endless fields",
+        "huge",
+        "short",
+        "row of 33",
+        "only magic",
+        "empty",
+    ],
 )
 def test_damaged_gguf(tmp_path, content):
     (tmp_path / "m.gguf").write_bytes(raw_gguf())
@@ -212,6 +229,79 @@ def test_damaged_safetensors(tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(TileryError, match=message):
         tilery.load(path, "w")
+
+
+def test_a_folder_with_two_copies_of_a_tensor(tmp_path):
+    write_safetensors(tmp_path / "model.safetensors", w=np.ones((2, 2), "f"), v=np.ones((2, 3), "f"))
+    (tmp_path / "._model.safetensors").write_bytes(b"\0\5\26\7")
+    assert tilery.load(tmp_path, "w").shape == (2, 2)
+    write_safetensors(tmp_path / "model.fp16.safetensors", w=np.ones((2, 2), "e"))
+    assert tilery.load(tmp_path, "v").shape == (3, 2)
+    with pytest.raises(TileryError, match=r"in both .*model.fp16.safetensors and .*model.safetensors"):
+        tilery.load(tmp_path, "w")
+
+
+def test_mutated_headers_load_or_are_refused(tmp_path):
+    """TILERY_FUZZ_ROUNDS sets how many are tried."""
+    chance, rounds, loaded = Random(0), int(os.environ.get("TILERY_FUZZ_ROUNDS", "400")), 0
+    whole = write_gguf(tmp_path / "m.gguf", noise(2, 2, 36) & 63, Kind.Q4_0).read_bytes()
+    numbers = [0, 1, 2, 3, 4, 8, 9, 16, 32, 33, 39, 255, 2**31, 2**32, 2**40, 2**63, 2**64 - 1]
+    types = {"U8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}
+    shapes = [[], [1], [2], [0], [2, 1], [2, 2], [2, 16], [2, 1, 16], [2, 2, 1], [2**40, 0, 16], [1] * 70]
+    suffixes = ["", "", "_packed", ".blocks", ".scales", "_scale", "_scale", "_scale_2", "_global_scale", "_scale_inv"]
+    for at in range(rounds):
+        if at % 2:
+            data, place, size = bytearray(whole), chance.randrange(len(whole) - 160), chance.choice([1, 4, 8])
+            data[place : place + size] = chance.choice(numbers).to_bytes(8, "little")[:size]
+        else:
+            header, end = {}, 0
+            for suffix in dict.fromkeys(chance.sample(suffixes, 4)):
+                dtype, shape = chance.choice([*types, "U8", "F8_E4M3"]), chance.choice(shapes)
+                span = [end, end := end + types[dtype] * int(np.prod(shape))]
+                entry = {"dtype": dtype, "shape": shape, "data_offsets": span}
+                header[f"blk.0.ffn_up{suffix}"] = entry if chance.randrange(30) else list(entry.values())
+            text = json.dumps(header).encode()
+            data = struct.pack("<Q", len(text)) + text + b"\x38" * end
+        (path := tmp_path / f"{at}.bin").write_bytes(data)
+        try:
+            assert tilery.load(path, "blk.0.ffn_up").nbytes < 1 << 20
+            loaded += 1
+        except TileryError as error:
+            assert len(str(error)) < 1000
+        path.unlink()
+    assert 0.05 < loaded / rounds < 0.8
+
+
+CAPPED = """
+import resource, sys, gguf, safetensors, tilery
+tilery.load(sys.argv[1], "w")
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20),) * 2)
+for path in sys.argv[2:]:
+    try:
+        print(tilery.load(path, "w").shape)
+    except tilery.TileryError as error:
+        print(error)
+"""
+
+
+def test_large_files_under_a_memory_cap(tmp_path):
+    text = b'{"w":{"dtype":"F32","shape":[32768,32768],"data_offsets":[0,4294967296]}}'
+    cases = [
+        (raw_gguf(), "(32, 2)"),
+        (raw_gguf(field=struct.pack("<Q", 2**31), fields=1), "bytes of a name"),
+        (raw_gguf(field=struct.pack("<Q1sIIQ", 1, b"x", 9, 8, 2**28), fields=1), "strings or arrays"),
+        (raw_gguf(field=struct.pack("<Q1sIIQ", 1, b"x", 9, 0, 2**31), fields=1), "no tensor 'w'"),
+        (raw_gguf(dims=(2**16, 2**16)), "allocate"),
+        (struct.pack("<Q", len(text)) + text, "memory"),
+    ]
+    for at, (start, _) in enumerate(cases):
+        (tmp_path / f"{at}").write_bytes(start)
+        os.truncate(tmp_path / f"{at}", 8 + len(text) + 2**32)  # the rest is a hole, which takes no disk
+    command = [sys.executable, "-c", CAPPED, "0", *map(str, range(len(cases)))]
+    said = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    for line, (_, wanted) in zip(said, cases, strict=True):
+        assert wanted in line
 
 
 def test_no_file(tmp_path):

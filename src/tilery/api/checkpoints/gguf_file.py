@@ -1,19 +1,28 @@
 """Tensors of a GGUF file."""
 
 from functools import lru_cache
+from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tilery.api.checkpoints.common import Stored, Unpack, library, nibbles, no_such_tensor, quantized, require_matrix
+from tilery.api.checkpoints import gguf_header
+from tilery.api.checkpoints.common import (
+    File,
+    Stored,
+    Unpack,
+    library,
+    mapped,
+    nibbles,
+    no_such_tensor,
+    quantized,
+    require_matrix,
+)
 from tilery.api.packed import Packed, pack
 from tilery.api.quantized import Quantized
 from tilery.errors import TileryError
-from tilery.formats import BY_DTYPE
+from tilery.formats import element
 from tilery.runtime.arrays import numpy_dtype
-
-_MOST_FIELDS = 8_000_000  # a tokenizer with a million entries takes about six million
 
 
 def _half(blocks: Stored, at: int) -> Stored:
@@ -49,7 +58,7 @@ def _q6_k(blocks: Stored) -> list[Stored]:
     return [(low | high << 4) ^ 32, blocks[..., 192:208].view(np.int8), _half(blocks, 208)]
 
 
-_DENSE = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DENSE = ("F32", "F16", "BF16")
 _QUANTIZED: dict[str, tuple[str, Unpack]] = {
     "Q8_0": ("int8", _q8_0),
     "Q4_0": ("int4", _q4_0),
@@ -60,41 +69,27 @@ _QUANTIZED: dict[str, tuple[str, Unpack]] = {
 
 
 def load(path: Path, name: str) -> Packed | Quantized:
-    status = path.stat()
-    tensors = _tensors(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    tensor = tensors.get(name) or tensors.get(f"{name}.weight")
-    if tensor is None:
-        raise no_such_tensor(path, name, tensors)
-    kind, shape = tensor.tensor_type.name, tuple(map(int, tensor.shape[::-1]))
-    if kind not in _DENSE | _QUANTIZED:
-        raise TileryError(f"{name!r} has GGUF type {kind}, but Tilery reads only {', '.join(_DENSE | _QUANTIZED)}")
-    require_matrix(name, shape)
+    gguf, entries = library("gguf"), _entries(File.at(path))
+    entry = entries.get(name) or entries.get(f"{name}.weight")
+    if entry is None:
+        raise no_such_tensor(path, name, entries)
+    kind = next((each.name for each in gguf.GGMLQuantizationType if each == entry.type), str(entry.type))
+    if kind not in (known := (*_DENSE, *_QUANTIZED)):
+        raise TileryError(f"{name!r} has GGUF type {kind}, but Tilery reads only {', '.join(known)}")
+    require_matrix(name, entry.shape)
+    (*lead, k), (elements, block_bytes) = entry.shape, gguf.GGML_QUANT_SIZES[entry.type]
+    if k % elements:
+        raise gguf_header.unsound(path, f"{name!r} has rows of {k}, which are not whole {kind} blocks of {elements}")
+    size, has = prod(entry.shape) // elements * block_bytes, path.stat().st_size
+    if entry.start + size > has:
+        raise gguf_header.unsound(path, f"it ends at byte {has}, but {name!r} runs to byte {entry.start + size}")
+    data = mapped(path, entry.start, size)
     if kind in _DENSE:
-        return pack(np.asarray(tensor.data).view(numpy_dtype(BY_DTYPE[_DENSE[kind]])).mT)
-    elements, size = library("gguf").GGML_QUANT_SIZES[tensor.tensor_type]
+        return pack(data.view(numpy_dtype(element(kind.lower()))).reshape(entry.shape).mT)
     format, unpack = _QUANTIZED[kind]
-    return quantized(format, shape, unpack, tensor.data.reshape(*shape[:-1], shape[-1] // elements, size))
+    return quantized(format, entry.shape, unpack, data.reshape(*lead, -1, block_bytes))
 
 
-@lru_cache(maxsize=1)  # reading a tokenizer's metadata takes seconds, and a model has hundreds of tensors
-def _tensors(path: Path, version: object) -> dict[str, Any]:
-    class Reader(library("gguf").GGUFReader):  # type: ignore[misc]
-        reads = 0
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, *rest: Any, **options: Any) -> Any:
-            # The library reads past the end as nothing, and so follows a damaged count for ever.
-            self.reads += 1
-            if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):
-                raise ValueError(f"it ends at byte {len(self.data)}, before all that its header describes")
-            if self.reads > _MOST_FIELDS:
-                raise ValueError(f"its header has more than {_MOST_FIELDS} fields")
-            return super()._get(offset, dtype, count, *rest, **options)
-
-    try:
-        with np.errstate(over="raise", divide="raise"):
-            reader = Reader(path)
-    except (ValueError, KeyError, IndexError, ArithmeticError, RecursionError, TypeError) as error:
-        raise TileryError(f"{path} is not a sound GGUF file: {error}") from None
-    if reader.byte_order != "I":
-        raise TileryError(f"{path} is big-endian; convert it with the gguf package's gguf-convert-endian")
-    return {tensor.name: tensor for tensor in reader.tensors}
+@lru_cache(maxsize=4)  # a model's tensors are loaded one after another
+def _entries(file: File) -> dict[str, gguf_header.Entry]:
+    return gguf_header.read(file.path)

@@ -1,12 +1,28 @@
 """Tensors of safetensors files, and the conventions by which several of them make one quantized weight."""
 
 import json
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from itertools import pairwise, zip_longest
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tilery.api.checkpoints.common import Stored, library, nibbles, no_such_tensor, quantized, require_matrix
+from tilery.api.checkpoints.common import (
+    MOST_AXES,
+    File,
+    Stored,
+    library,
+    magic,
+    mapped,
+    nibbles,
+    no_such_tensor,
+    quantized,
+    require_matrix,
+)
 from tilery.api.packed import Packed, pack
 from tilery.api.quantized import Quantized
 from tilery.errors import TileryError
@@ -25,44 +41,64 @@ class _Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     path: Path
-    span: tuple[int, int]  # its bytes in the file
+    start: int  # of its bytes in the file
+    size: int
 
-    def read(self, dtypes: Any, shape: tuple[int, ...] | None = None) -> Stored:
+    def read(self, dtypes: Collection[str], shape: tuple[int, ...] | None = None) -> Stored:
         """A view of the file, if this has one of `dtypes`, and `shape`. Floats of 8 bits come as their codes."""
         if self.dtype not in dtypes:
             raise TileryError(f"{self.name!r} has type {self.dtype}, but here Tilery reads only {', '.join(dtypes)}")
         if shape not in (None, self.shape):
             raise TileryError(f"{self.name!r} has shape {self.shape}, but the weight that it scales needs {shape}")
         dtype = numpy_dtype(element(_FLOATS.get(self.dtype, "u8")))
-        return np.asarray(np.memmap(self.path, mode="r")[slice(*self.span)]).view(dtype).reshape(self.shape)
+        return mapped(self.path, self.start, self.size).view(dtype).reshape(self.shape)
 
 
-def _index(path: Path) -> dict[str, _Tensor]:
-    safetensors = library("safetensors")
+def _header(file: File) -> Iterator[_Tensor]:
+    safetensors, path = library("safetensors"), file.path
+    magic(file)
     try:
-        with safetensors.safe_open(path, "numpy") as file:  # checks the header, and that the data matches it
-            names = file.keys()
-    except safetensors.SafetensorError as error:
-        raise TileryError(f"{path} is neither GGUF nor a sound safetensors file: {error}") from None
-    # The library hands NumPy neither 8-bit floats nor views, so the offsets are read here.
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(start - 8))
-    spans = {name: (start + header[name]["data_offsets"][0], start + header[name]["data_offsets"][1]) for name in names}
-    return {
-        name: _Tensor(name, header[name]["dtype"], tuple(header[name]["shape"]), path, spans[name]) for name in names
-    }
+        with safetensors.safe_open(path, "numpy") as checked:  # checks the header, and that the data matches it
+            names = checked.keys()
+        # The library hands NumPy neither 8-bit floats nor views, so the offsets are read here.
+        with path.open("rb") as stream:
+            start = 8 + int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(start - 8))
+        for name in names:
+            dtype, shape, (first, stop) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
+            yield _Tensor(name, str(dtype), tuple(shape), path, start + first, stop - first)
+    except (safetensors.SafetensorError, TypeError, ValueError, RecursionError) as error:
+        raise TileryError(f"{path} is neither GGUF nor a sound safetensors file: {str(error)[:300]}") from None
+
+
+@lru_cache(maxsize=4)  # a model's tensors are loaded one after another
+def _index(files: tuple[File, ...]) -> list[_Tensor]:
+    """In the order of their names, so that the parts of a weight are together."""
+    return sorted(tensor for file in files for tensor in _header(file))
+
+
+def _parts(tensors: list[_Tensor], stem: str) -> list[_Tensor]:
+    """The tensor `stem`, and those whose names go on from it with a dot or an underscore."""
+    found = []
+    for start, after in ((stem, f"{stem}\0"), (f"{stem}.", f"{stem}/"), (f"{stem}_", f"{stem}`")):
+        first, stop = (bisect_left(tensors, each, key=attrgetter("name")) for each in (start, after))
+        found += tensors[first:stop]
+    return found
 
 
 def load(place: Path, files: list[Path], name: str) -> Packed | Quantized:
     if not files:
         raise TileryError(f"{place} holds no .safetensors file; to read a GGUF file, name the file itself")
-    tensors = {name: tensor for file in files for name, tensor in _index(file).items()}
+    tensors = _index(tuple(map(File.at, files)))
     for stem in (name, f"{name}.weight"):
-        parts = {each.removeprefix(stem): tensor for each, tensor in tensors.items() if each.startswith(stem)}
+        found = _parts(tensors, stem)
+        parts = {each.name.removeprefix(stem): each for each in found}
         if parts.keys() & {"", ".blocks", "_blocks", "_packed"}:
-            return _assemble(place, stem, {key: part for key, part in parts.items() if key[:1] in ("", ".", "_")})
-    raise no_such_tensor(place, name, {each.removesuffix(".blocks").removesuffix("_blocks") for each in tensors})
+            for one, other in pairwise(found):
+                if one.name == other.name:
+                    raise TileryError(f"{one.name!r} is in both {one.path} and {other.path}; name the file to read")
+            return _assemble(place, stem, parts)
+    raise no_such_tensor(place, name, (each.name.removesuffix(".blocks").removesuffix("_blocks") for each in tensors))
 
 
 def _assemble(place: Path, stem: str, parts: dict[str, _Tensor]) -> Packed | Quantized:
@@ -101,6 +137,7 @@ def _mxfp4_blocks(blocks: _Tensor, scales: _Tensor) -> Quantized:
     if len(blocks.shape) < 3 or blocks.shape[-1] != 16:
         raise TileryError(f"{blocks.name!r} has shape {blocks.shape}, but MXFP4 blocks need (..., N, K / 32, 16)")
     shape = (*blocks.shape[:-2], blocks.shape[-2] * 32)
+    require_matrix(blocks.name, shape)
     return quantized("mxfp4", shape, _neighbours, blocks.read(["U8"]), scales.read(_EXPONENTS, blocks.shape[:-1]))
 
 
@@ -137,8 +174,7 @@ def _floats(scale: _Tensor) -> Stored:
 def _for_each_column(scale: _Tensor, lead: tuple[int, ...]) -> Stored:
     """A scale for the whole tensor, for each matrix or for each of N, spread to `lead`, which is (..., N)."""
     shape = scale.shape[: len(lead)] + (1,) * (len(lead) - len(scale.shape))
-    if any(size != 1 for size in scale.shape[len(lead) :]) or any(
-        a not in (1, b) for a, b in zip(shape, lead, strict=True)
-    ):
+    fits = all(size in (1, wanted) for size, wanted in zip_longest(scale.shape, lead, fillvalue=1))
+    if not fits or len(scale.shape) > MOST_AXES:
         raise TileryError(f"{scale.name!r} has shape {scale.shape}, which gives no scale to each of {lead}")
     return np.broadcast_to(_floats(scale).reshape(shape), lead)
