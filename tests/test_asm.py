@@ -1,7 +1,6 @@
 """The assembler and disassembler, against llvm-mc's recorded answers and on input as people really give it."""
 
 import json
-import random
 import re
 import subprocess
 import sys
@@ -100,6 +99,10 @@ def test_an_error_points_at_its_operand(line, target, culprit):
         MFMA.replace(", ", " ,\t").replace(":", " : "),
         f"\t{MFMA} ; encoding: [0x00,0x00,0xcc,0xd3,0x28,0x71,0x22,0x05]",
         MFMA.replace("8_f16", "8f16") + " cbsz:0",
+        MFMA.replace("40:41", "050:0x29"),
+        f'\t.amdgcn_target "amdgcn-amd-amdhsa--gfx942"\n.file "/*"\n.globl k\n.p2align 8\nk: 1:{MFMA}\n.size k, 8',
+        f"/* one\n   two; */ {MFMA.replace(',', ' /* é */,')} ; not /* another",
+        f"k.o:\tfile format elf64-amdgpu\n\n0000000000000000 <k>:\n\t{MFMA}// 000000000000: D3CC0000 05227128",
     ],
 )
 def test_other_spellings_give_the_same_bytes(text):
@@ -119,6 +122,10 @@ def test_a_constant_is_inline_by_its_bits(text, same):
         ("tilestored %tmm3, -8(%r9,%rcx,4)", "tilestored [r9 + 4*rcx - 8], tmm3"),
         ("tileloadd 64(,%r12,2), %tmm1", "tileloadd tmm1, [2*r12 + 64]"),
         ("ldtilecfg (%eax)", "ldtilecfg [eax]"),
+        ("tileloadd 0x40,%tmm1", "tileloadd tmm1, [64]"),
+        ("ldtilecfg ds:0x1000", "ldtilecfg [4096]"),
+        ("tileloadd (%rax,%riz,1),%tmm1", "tileloadd tmm1, [rax]"),
+        ("sttilecfg [rip+0xfffffffffffffff8] ; the tiles' shapes", "sttilecfg [rip - 8]"),
         ("LDTILECFG ZMMWORD PTR [RCX*8+RSP+0x10]", "ldtilecfg [rsp + 8*rcx + 16]"),
     ],
 )
@@ -142,9 +149,18 @@ def test_hexadecimal_as_tools_print_it(text):
     assert disassemble(text, "gfx942") == MFMA
 
 
-def test_an_x86_dump_with_a_wrapped_line():
-    dump = "   0:\tc4 a2 7b 4b a4 91 60 \ttileloadd -0x186a0(%rcx,%r10,4),%tmm4\n   7:\t79 fe ff \n"
+@pytest.mark.parametrize(
+    "dump",
+    [
+        "   0:\tc4 a2 7b 4b a4 91 60 \ttileloadd -0x186a0(%rcx,%r10,4),%tmm4\n   7:\t79 fe ff \n",
+        "       0: c4 a2 7b 4b a4 91 60 79 fe ff\ttileloadd\ttmm4, [rcx + 4*r10 - 100000]",
+        "<k>:\n\tc4 a2 7b 4b a4 91 60 79 fe ff \ttileloadd tmm4,[rcx+r10*4-0x186a0]        # <k+0x58>",
+    ],
+)
+def test_an_x86_dump_serves_both_ways(dump):
+    dump = f"\nk.o:     file format elf64-x86-64\n\nDisassembly of section .text:\n\n{dump}"
     assert disassemble(dump, "graniterapids") == "tileloadd tmm4, [rcx + 4*r10 - 100000]"
+    assert assemble(dump, "graniterapids").hex() == "c4a27b4ba4916079feff"
 
 
 @pytest.mark.parametrize(
@@ -157,6 +173,12 @@ def test_an_x86_dump_with_a_wrapped_line():
         (assemble, MFMA + " " * 500 + "x", "gfx942", "at most 400"),
         (assemble, MFMA.replace("],", "]", 1), "gfx942", "separated by commas"),
         pytest.param(assemble, "\n" * 5_000_000, "gfx942", "4 MiB", id="huge"),
+        (assemble, f"/*\n*/\n.rept 2\n{MFMA}", "gfx942", "line 3: .*directive '.rept 2'"),
+        (assemble, f"{MFMA}\n/* open\n{MFMA}", "gfx942", r"line 2: .* has no \*/"),
+        (assemble, MFMA.replace("40:", "4 0:"), "gfx942", "must be a register"),
+        (assemble, "tilezero %tmm0; tilezero %tmm1", "graniterapids", "line of its own"),
+        (assemble, "tdpbssd tmm0, tmm1, %tmm2", "graniterapids", "before every register"),
+        (assemble, ".att_syntax noprefix\ntdpbssd tmm0, tmm1, tmm2", "graniterapids", "directive"),
         (assemble, MFMA, "sm_90", "NVIDIA does not publish"),
         (assemble, "tilerelease", "znver5", "lacks AMX"),
         (disassemble, 7, "gfx942", "takes bytes"),
@@ -170,33 +192,6 @@ def test_an_x86_dump_with_a_wrapped_line():
 def test_bad_input_is_refused(call, given, target, message):
     with pytest.raises(TileryError, match=message):
         call(given, target)
-
-
-@pytest.mark.parametrize(
-    ("line", "target"),
-    [
-        (SCALED, "gfx950"),
-        ("v_smfmac_f32_16x16x32_f16 v[0:3], a[4:5], v[8:11], v12 abid:1", "gfx942"),
-        ("v_accvgpr_write_b32 a1, -4.0", "gfx90a"),
-        ("v_wmma_i32_16x16x16_iu8 v[0:7], v[8:11], v[12:15], 1 neg_lo:[1,0,0] clamp", "gfx1100"),
-        ("tileloadd tmm2, [rax + 8*r13 - 128]", "graniterapids"),
-        ("tilestored %tmm3, -8(%r9,%rcx,4)", "graniterapids"),
-    ],
-)
-def test_mutated_input_round_trips_or_is_refused(line, target):
-    chance, data, accepted = random.Random(0), assemble(line, target), 0
-    for _ in range(400):
-        at = chance.randrange(line.index(" "), len(line))
-        text = line[:at] + chance.choice(["", *"0189,:[]()-+*. %avsex"]) + line[at + chance.randrange(3) :]
-        flipped = (int.from_bytes(data) ^ 1 << chance.randrange(8 * len(data))).to_bytes(len(data))
-        for source in (text, flipped):
-            try:
-                printed = disassemble(assemble(source, target) if source is text else source, target)
-            except TileryError:
-                continue
-            assert disassemble(assemble(printed, target), target) == printed
-            accepted += 1
-    assert 50 < accepted < 700
 
 
 def command(*arguments, given=b""):

@@ -72,7 +72,7 @@ def explain(text: str, target: str = "host", *, a: object = None, b: object = No
     chip = target_from(target)
     if not isinstance(text, str):
         raise TileryError(f"explain takes a name or a line of assembly, not {type(text).__name__}")
-    lines = list(filter(None, map(asm.listing.code, asm.listing.lines(text))))
+    lines = [row.code for row in asm.code_lines(text, chip)]
     if len(lines) != 1:
         raise TileryError(f"explain takes one name or one line of assembly, not {len(lines)}")
     name, *words = lines[0].split()

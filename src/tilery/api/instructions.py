@@ -34,10 +34,7 @@ def assemble(text: str, target: str) -> bytes:
     """The machine code of one line of assembly, or of several."""
     if not isinstance(text, str):
         raise TileryError(f"assemble takes a string, not {type(text).__name__}")
-    statements = asm.statements(text, target_from(target))
-    if not statements:
-        raise TileryError("there is no instruction to assemble")
-    return b"".join(statement.data for statement in statements)
+    return b"".join(asm.assemble(text, target_from(target)))
 
 
 def disassemble(data: bytes | str, target: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 from tilery.catalog import Cell, Instruction
@@ -68,7 +69,7 @@ def _covered(place: Place, what: str) -> range:
 def select(found: list[Place], **wanted: int) -> list[Place]:
     """The places at a given row, column, block, lane or register. There must be some."""
     for what, number in wanted.items():
-        kept = [place for place in found if isinstance(number, int) and number in _covered(place, what)]
+        kept = [place for place in found if isinstance(number, Integral) and number in _covered(place, what)]
         if not kept:
             choices = span_of(sorted({each for place in found for each in _covered(place, what)}))
             raise TileryError(f"this operand has nothing at {what} {number!r}; choose {choices}")

@@ -1,14 +1,16 @@
 """Text to bytes and back, in LLVM's syntax, for AMD's matrix instructions and AMX's."""
 
+import re
+from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
 from tilery.asm import listing
 from tilery.asm.syntax import Statement, read_line
-from tilery.catalog import Target
+from tilery.catalog import Target, lookup
 from tilery.errors import TileryError
 
-__all__ = ["Statement", "disassemble", "listing", "parse", "statements"]
+__all__ = ["Statement", "assemble", "code_lines", "disassemble", "listing", "parse"]
 
 
 def _dialect(target: Target) -> ModuleType:
@@ -18,22 +20,36 @@ def _dialect(target: Target) -> ModuleType:
     raise TileryError(f"{why}; Tilery assembles for AMD's GPUs, sapphirerapids and graniterapids")
 
 
+def code_lines(text: str, target: Target) -> Iterator[listing.Row]:
+    """The lines of a listing that have code."""
+    for row in listing.rows(text):
+        after = re.match(r";\s*(\w+)", row.comment.lower()) if row.code and target.is_cpu else None
+        if after and (after[1] in lookup.spellings(target) or lookup.movers(after[1], target)):
+            raise TileryError(
+                f"line {row.number}: on x86, `;` starts a comment in some assemblers and an instruction in others; "
+                f"give {after[1]} a line of its own, or start the comment with #"
+            )
+        if row.code:
+            yield row
+
+
 def parse(line: str, target: Target) -> Statement:
     """One instruction, checked and encoded."""
     statement: Statement = _dialect(target).encode(read_line(line), target)
     return statement
 
 
-def statements(text: str, target: Target) -> list[Statement]:
-    """Each instruction of a listing."""
+def assemble(text: str, target: Target) -> list[bytes]:
+    """The machine code of each instruction of a listing. There must be some."""
     _dialect(target)
-    lines, found = listing.lines(text), []
-    for number, line in enumerate(lines, 1):
-        if code := listing.code(line):
-            try:
-                found.append(parse(code, target))
-            except TileryError as error:
-                raise TileryError(f"line {number}: {error}" if len(lines) > 1 else error) from None
+    found = []
+    for row in code_lines(text, target):
+        try:
+            found.append(parse(row.code, target).data)
+        except TileryError as error:
+            raise TileryError(error if row.code == text.strip() else f"line {row.number}: {error}") from None
+    if not found:
+        raise TileryError("there is no instruction to assemble")
     return found
 
 

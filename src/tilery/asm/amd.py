@@ -7,7 +7,7 @@ from functools import cache
 from tilery.asm import amd_operands
 from tilery.asm.amd_forms import CDNA, RDNA, SCALED, Field, Form, form
 from tilery.asm.amd_operands import VECTOR, Operand, Slot, register_name
-from tilery.asm.syntax import Line, Piece, Statement, check_count, integer
+from tilery.asm.syntax import Line, Piece, Statement, check_count, integer, tight
 from tilery.catalog import Instruction, Support, Target, instructions, lookup, named_target, support
 from tilery.errors import TileryError
 
@@ -65,7 +65,7 @@ def _modifiers(records: Sequence[Record], words: list[Piece], layout: Form) -> t
     settings: dict[str, int] = {}
     order = list(layout.fields)
     for word in words:
-        name, _, text = word.text.replace(" ", "").partition(":")
+        name, _, text = tight(word.text).partition(":")
         try:
             if name not in order:
                 raise lookup.unsupported(records[0], name)

@@ -5,7 +5,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from tilery.asm.syntax import Piece, integer
+from tilery.asm.syntax import Piece, integer, tight
 from tilery.errors import TileryError
 from tilery.formats import Format, bf16, f32
 
@@ -58,14 +58,17 @@ def read(piece: Piece, slot: Slot) -> Operand:
 
 
 def _register(piece: Piece) -> Operand | None:
-    text = piece.text.replace(" ", "")
+    text = tight(piece.text)
     if text in _SCALARS:
         return Operand("sgpr", _SCALARS[text], 1, piece)
-    found = re.fullmatch(r"(v|a|acc|s)(?:(\d+)|\[(\d+)(?::(\d+))?\])", text)
+    found = re.fullmatch(r"(v|a|acc|s)(?:(\d+)|\[(\w+)(?::(\w+))?\])", text)
     if not found:
         return Operand("sgpr", _PAIRS[text], 2, piece) if text in _PAIRS else None
-    file, first = found[1][0], int(found[2] or found[3])
-    last, limit = int(found[4] or first), 102 if file == "s" else 256
+    file = found[1][0]
+    first = int(found[2]) if found[2] else integer(found[3])  # only in brackets does a leading zero mean octal
+    last, limit = integer(found[4]) if found[4] else first, 102 if file == "s" else 256
+    if first is None or last is None:
+        raise piece.error("a register's number is decimal, hexadecimal or, with a leading zero, octal")
     if not first <= last < limit:
         raise piece.error(f"register out of range: they run upward from {file}0 to {file}{limit - 1}")
     return Operand(f"{file}gpr", first + VECTOR * (file != "s"), last - first + 1, piece)

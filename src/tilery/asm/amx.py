@@ -51,6 +51,8 @@ def encode(line: Line, target: Target) -> Statement:
     kinds = _kinds(record)
     check_count(line, list(kinds))
     is_att = any("%" in piece.text for piece in line.operands)
+    if is_att and (bare := next((piece for piece in line.operands if piece.text.startswith("tmm")), None)):
+        raise bare.error("write % before every register (AT&T's order of operands) or before none (Intel's)")
     pieces = dict(zip(kinds, line.operands[:: -1 if is_att else 1], strict=True))
     tiles = {name: _tile(piece, name) for name, piece in pieces.items() if kinds[name] == "tile"}
     for first, second in combinations(tiles, 2):

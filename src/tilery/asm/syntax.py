@@ -61,6 +61,11 @@ def read_line(text: str) -> Line:
     return Line(whole.part(0, len(name)), [*operands, whole.part(start)] if name != text else [])
 
 
+def tight(text: str) -> str:
+    """Without its spaces, except any that keep two words or numbers apart."""
+    return re.sub(r"(?<!\w) | (?!\w)", "", " ".join(text.split()))
+
+
 def integer(text: str) -> int | None:
     """A decimal, hexadecimal, binary or (with a leading zero, as in LLVM) octal number."""
     found = re.fullmatch(r"([-+]?) *(0x[0-9a-f]+|0b[01]+|0[0-7]*|[1-9]\d*)", text.strip())

@@ -3,13 +3,14 @@
 import re
 from typing import NamedTuple
 
-from tilery.asm.syntax import Piece, integer
+from tilery.asm.syntax import Piece, integer, tight
 
 _OLD = ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di")
 _WIDE = (*(f"r{name}" for name in _OLD), *(f"r{number}" for number in range(8, 16)), "rip")
 _NARROW = (*(f"e{name}" for name in _OLD), *(f"r{number}d" for number in range(8, 16)), "eip")
 _SP, _BP, _IP = 4, 5, 16
 _SCALES = (1, 2, 4, 8)
+_NO_INDEX = ("riz", "eiz")  # as objdump spells an index of zero
 
 
 class Address(NamedTuple):
@@ -23,7 +24,9 @@ class Address(NamedTuple):
 def _intel(piece: Piece) -> str:
     """What is between the brackets in Intel's syntax."""
     text = re.sub(r"^(opaque|[a-z]*word|byte) +ptr *", "", piece.text)
-    if att := re.fullmatch(r"([-+\w]*)\((?:%(\w+))?(?:,%(\w+)(?:,(\w+))?)?\)", text.replace(" ", "")):
+    if integer(absolute := text.removeprefix("ds:")) is not None:
+        return absolute
+    if att := re.fullmatch(r"([-+\w]*)\((?!\))(?:%([re]\w+))?(?:,%([re]\w+)(?:,(\w+))?)?\)", tight(text)):
         offset, base, index, scale = att.groups()
         return "+".join(filter(None, (base, index and f"{index}*{scale or 1}", offset))).replace("+-", "-")
     if not (text.startswith("[") and text.endswith("]")):
@@ -39,7 +42,9 @@ def read(piece: Piece, has_stride: bool) -> Address:
     for term in re.split(r"(?<=.)(?=[-+])", text):
         factors = sorted((each.strip() for each in term.removeprefix("+").split("*")), key=lambda x: x[:1].isdigit())
         if (number := integer(term)) is not None:
-            displacement += number
+            displacement += number - (1 << 64) * (number >> 63 == 1)  # objdump may print one as unsigned
+        elif factors[0] in _NO_INDEX and factors[1:] in ([], *([str(each)] for each in _SCALES)):
+            continue
         elif factors[0] not in (*_WIDE, *_NARROW) or len(factors) > 2:
             raise piece.error(f"{term.strip()!r} cannot be in an address, which is base + scale*index + a number")
         elif len(factors) == 1:

@@ -6,9 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tilery.api.instructions import disassemble, target_from
-from tilery.asm import statements
+from tilery.asm import assemble
 from tilery.cli.files import as_text, read, write
-from tilery.errors import TileryError
 
 TargetName = Annotated[str, Option("--target", metavar="NAME", help="A chip from `tilery targets`.")]
 File = Annotated[Path | None, Argument(help="Read this file instead of standard input.", show_default=False)]
@@ -21,13 +20,11 @@ def asm(
 ) -> None:
     """Assemble AMD's matrix instructions or AMX's, and print each one's bytes in hexadecimal."""
     chip = target_from(target)
-    found = statements(as_text(read(file)), chip)
-    if not found:
-        raise TileryError("there is no instruction to assemble")
+    found = assemble(as_text(read(file)), chip)
     if output is None:
-        print("\n".join(each.data.hex(" ") for each in found))
+        print("\n".join(each.hex(" ") for each in found))
     else:
-        write(output, b"".join(each.data for each in found))
+        write(output, b"".join(found), file)
 
 
 def disasm(

@@ -1,8 +1,10 @@
 """Reading and writing the files that commands name."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+from tilery.api import output
 from tilery.asm import listing
 from tilery.errors import TileryError
 
@@ -21,11 +23,13 @@ def as_text(data: bytes, otherwise: str = "") -> str:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise TileryError(f"the input is not UTF-8 text at byte {error.start}; save it as UTF-8{otherwise}") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TileryError(f"line {line}: the input is not UTF-8 text; save it as UTF-8{otherwise}") from None
 
 
-def write(file: Path, data: bytes) -> None:
-    try:
-        file.write_bytes(data)
-    except OSError as error:
-        raise TileryError(f"cannot write {str(file)!r}: {error.strerror}") from None
+def write(file: Path, data: bytes, source: Path | None = None) -> None:
+    """`source` is the file that the data was made from."""
+    with suppress(OSError):  # one of them is not there
+        if source and source.is_file() and source.samefile(file):
+            raise TileryError(f"{str(file)!r} is the input, which would be lost; give -o another file")
+    output.write({file: data})
