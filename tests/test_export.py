@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 from helpers import EXAMPLES, assert_product, bfloat16, example, random
+from ml_dtypes import float8_e4m3fn
 
 import tilery
 from tilery import emulator
@@ -103,6 +104,67 @@ def test_a_users_kernel_with_run_time_sizes_and_the_callers_own_loop(shell, tmp_
     np.testing.assert_allclose(got, example("attention").reference(q, k, v), atol=1e-5)
 
 
+def test_weights_that_only_the_careful_decoder_reads_are_refused():
+    w = random((8, 40), float8_e4m3fn)
+    assert tilery.export_operand(tilery.pack(w), "haswell")
+    w[3, 5] = np.nan
+    with pytest.raises(tilery.TileryError, match="holds a NaN"):
+        tilery.export_operand(tilery.pack(w), "haswell")
+
+
+THREADS = r"""
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#include "dense.h"
+#include "coded.h"
+
+/* Memory full of NaNs, which ends at an unmapped page. */
+static void *edge(size_t size) {
+    size_t page = (size_t)getpagesize(), whole = (size / page + 1) * page;
+    char *start = (char *)mmap(NULL, whole + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(start, whole, PROT_READ | PROT_WRITE);
+    return (char *)memset(start, 255, whole) + whole - size;
+}
+
+static void *a, *b, *w;
+
+static void *work(void *out) {
+    void *between = edge(7 * 33 * 4), *scratch = edge(CODED_SCRATCH_BYTES);
+    return dense(a, b, between) || coded_part(between, w, out, scratch, 0, coded_programs()) ? NULL : out;
+}
+
+int main(void) {
+    void **inputs[] = {&a, &b, &w}, *out;
+    size_t sizes[] = {7 * 97 * 4, 97 * 33 * 2, W_BYTES};
+    pthread_t threads[3];
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    if (pthread_attr_setstacksize(&small, (size_t)sysconf(_SC_THREAD_STACK_MIN))) return 1;
+    for (int at = 0; at < 3; at++) if (!fread(*inputs[at] = edge(sizes[at]), sizes[at], 1, stdin)) return 1;
+    for (int at = 0; at < 3; at++) if (pthread_create(threads + at, &small, work, edge(7 * 17 * 4))) return 1;
+    for (int at = 0; at < 3; at++) if (pthread_join(threads[at], &out) || !fwrite(out, 7 * 17, 4, stdout)) return 1;
+}
+"""
+
+
+def test_two_objects_on_small_threads_with_operands_at_the_end_of_memory(tmp_path):
+    tilery.export(tilery.compile_matmul("host", 7, 33, 97, a="f32", b="bf16"), "dense", tmp_path)
+    tilery.export(tilery.compile_matmul("host", 7, 17, 33, a="f32", b="int4"), "coded", tmp_path)
+    rng = np.random.default_rng(0)  # small integers make the first product exact
+    a, b = rng.integers(-3, 4, (7, 97)).astype(np.float32), rng.integers(-3, 4, (97, 33)).astype(bfloat16)
+    w = tilery.quantize(random((33, 17)), "int4")
+    stored = tilery.export_operand(w, "host")
+    (tmp_path / "main.c").write_text(THREADS)
+    command = f"cc -Wall -Wextra -Werror -fPIE -pie -pthread -DW_BYTES={len(stored)} main.c dense.o coded.o"
+    subprocess.run(command.split(), cwd=tmp_path, check=True)
+    results = subprocess.check_output([tmp_path / "a.out"], input=a.tobytes() + b.tobytes() + stored)
+    for got in np.frombuffer(results, np.float32).reshape(3, 7, 17):
+        assert_product(got, a @ b.astype(np.float32), w.dequantize())
+
+
 def test_an_amx_object_asks_for_its_own_permission(tmp_path):
     tilery.export(tilery.compile_matmul("sapphirerapids", 64, 64, 64, a="bf16", out="f32"), "tiles", tmp_path)
     assert "syscall" in symbols(tmp_path / "tiles.o", defined=False)
@@ -177,12 +239,12 @@ def test_a_file_as_windows_saves_it_with_names_that_c_lacks(shell, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "9lives", "a-b", "../up", "é", "int", "class", "free", "main", "_X", "x\n", "x" * 300]
+    "name", ["", "9lives", "a-b", "../up", "é", "int", "class", "free", "exp", "main", "_X", "x\n", "x" * 300]
 )
 def test_a_name_that_c_cannot_have_is_refused(shell, tmp_path, name):
     code, _, errors = shell(f"compile -m 1 -n 1 -k 1 --emit c --name '{name}' -o {tmp_path}/out")
     assert code == 2
-    assert re.search("no C identifier|reserved in C", errors)
+    assert re.search("no C identifier|reserved in C|in the C library", errors)
     assert not any(tmp_path.iterdir())
 
 

@@ -11,8 +11,6 @@ from tilery.ir import Function, Value
 from tilery.ir.evaluation import grid_operations
 
 NO_MEMORY, NO_AMX = 1, 2
-# What the object may call, or define for itself.
-TAKEN_NAMES = ("aligned_alloc", "free", "syscall", "memcpy", "memmove", "memset", "copy_bytes", "main")
 _ALIGNMENT = 128
 
 # A process must ask Linux before it touches a tile. The answer is remembered if it is yes.

@@ -7,7 +7,7 @@ from tilery.ir import Op, Type
 
 # For CPUs that cannot mask narrow elements, where LLVM would branch once for each. It keeps every register,
 # so that a caller's accumulators stay in place.
-_COPY_BYTES = """define internal preserve_allcc void @copy_bytes(ptr %to, ptr %from, i64 %n) noinline #0 {
+_COPY_BYTES = """define internal preserve_allcc void @tilery.copy(ptr %to, ptr %from, i64 %n) noinline #0 {
 entry:
   %long = icmp sge i64 %n, 8
   br i1 %long, label %words, label %short
@@ -125,7 +125,7 @@ def _buffer(out: Writer, type: Type) -> Operand:
 def _copy(out: Writer, to: Operand, source: Operand, count: Operand, type: Type) -> None:
     out.module["copy_bytes"] = _COPY_BYTES
     size = out.binary("mul", _clamped(out, count, type), literal(Type(i64), type.format.bytes))
-    out.do(f"call preserve_allcc void @copy_bytes({to}, {source}, {size})")
+    out.do(f"call preserve_allcc void @tilery.copy({to}, {source}, {size})")
 
 
 def prefetch(out: Writer, op: Op) -> None:

@@ -1,9 +1,10 @@
 """Names that are safe in C and C++."""
 
+import ctypes
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
-from tilery.codegen.exporting import TAKEN_NAMES
 from tilery.errors import TileryError
 
 LONGEST = 128
@@ -14,7 +15,7 @@ _RESERVED = re.compile(
     r"|double|else|enum|explicit|export|extern|false|float|for|friend|goto|if|inline|int|long|mutable|namespace|new"
     r"|noexcept|not(_eq)?|nullptr|operator|or(_eq)?|private|protected|public|register|requires|restrict|return|short"
     r"|signed|sizeof|static(_assert)?|struct|switch|template|this|thread_local|throw|true|try|typedef|typeid|typename"
-    r"|typeof(_unqual)?|union|unsigned|using|virtual|void|volatile|while|xor(_eq)?|linux|unix|NULL|std"
+    r"|typeof(_unqual)?|union|unsigned|using|virtual|void|volatile|while|xor(_eq)?|linux|unix|NULL|std|main"
     r"|(u?int|char|wchar|size|ptrdiff)\w*_t|(U?INT|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)\w*_(MAX|MIN|WIDTH|C)|_[_A-Z]\w*"
 )
 
@@ -25,8 +26,15 @@ def require_identifier(name: object) -> None:
             f"{str(name)[:LONGEST]!r} is no C identifier; "
             f"use up to {LONGEST} ASCII letters, digits and underscores, and no digit first"
         )
-    if _RESERVED.fullmatch(name) or name in TAKEN_NAMES:
+    if _RESERVED.fullmatch(name):
         raise TileryError(f"{name!r} is reserved in C or C++; name it {name.strip('_').lower()}_kernel, for example")
+
+
+def require_free_symbol(name: str) -> None:
+    """The linker would silently put a function called `malloc` or `exp` in the place of the C library's."""
+    with suppress(ValueError):
+        ctypes.c_char.in_dll(ctypes.CDLL("libm.so.6"), name)  # which brings libc
+        raise TileryError(f"{name!r} is a name in the C library; name it {name}_kernel, for example")
 
 
 def parameter_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
