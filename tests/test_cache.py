@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import os
+import resource
 
 import numpy as np
 import pytest
@@ -58,17 +60,94 @@ def test_the_key_covers_llvm_and_the_source(entry, monkeypatch, name, value):
     assert cache.read("kernel") is None
 
 
-def test_the_cache_is_bounded(entry, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_ENTRIES", 10)
+def test_a_link_or_a_pipe_is_no_entry(entry):
+    elsewhere = entry.rename(entry.with_name("elsewhere"))
+    before = elsewhere.read_bytes()
+    for make in (lambda: entry.symlink_to(elsewhere), lambda: os.mkfifo(entry, 0o600)):
+        make()
+        assert cache.read("kernel") is None
+        cache.write("kernel", b"new")
+        assert (cache.read("kernel"), elsewhere.read_bytes()) == (b"new", before)
+        entry.unlink()
+
+
+def test_another_users_entries_are_ignored(entry, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    cache.write("other", b"more")
+    assert cache.read("kernel") is cache.read("other") is None
+
+
+def test_a_shared_folder_gets_a_private_one(entry):
+    entry.parent.chmod(0o777)
+    assert cache.read("kernel") is None
+    cache.write("kernel", b"mine")
+    own = entry.with_name(f"user-{os.geteuid()}")
+    assert (cache.read("kernel"), own.stat().st_mode & 0o777) == (b"mine", 0o700)
+    own.chmod(0o770)
+    assert cache.read("kernel") is None
+    own.chmod(0o700)
+    own.symlink_to(own.rename(own.with_name("moved")))
+    assert cache.read("kernel") is None
+
+
+@pytest.mark.parametrize("umask", [0, 0o277, 0o777])
+def test_rights_do_not_depend_on_the_umask(tmp_path, monkeypatch, umask):
+    (tmp_path / "link").symlink_to(tmp_path)
+    monkeypatch.setenv("TILERY_CACHE_DIR", str(tmp_path / "link/new/cache"))
+    before = os.umask(umask)
+    try:
+        cache.write("kernel", b"code")
+    finally:
+        os.umask(before)
+    made = [tmp_path / "new", *(tmp_path / "new").rglob("*")]
+    assert [each.stat().st_mode & 0o777 for each in made] == [0o700, 0o700, 0o600]
+    assert cache.read("kernel") == b"code"
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_ENTRIES", 10), ("MOST_BYTES", 1000)])
+def test_the_cache_is_bounded_and_keeps_what_matters(entry, monkeypatch, limit, value):
+    monkeypatch.setattr(cache, limit, value)
+    cache.write("tuned", b"{}", "winner")
     (entry.parent / "notes.kernel").write_text("not ours")
     for index in range(30):
-        cache.write(str(index), b"code")
-    assert len(list(entry.parent.iterdir())) <= 11
+        for each in entry.parent.iterdir():
+            os.utime(each, (0, each.stat().st_mtime - 1))
+        assert cache.read("kernel") == b"code"
+        cache.write(str(index), bytes(68))
+    assert len(list(entry.parent.iterdir())) == 12
+    assert cache.read("29") and cache.read("tuned", "winner")
     assert (entry.parent / "notes.kernel").exists()
 
 
-def test_a_home_that_cannot_be_written():
-    assert run_python(PRODUCT, TILERY_CACHE_DIR="", HOME="/proc/none", XDG_CACHE_HOME="") == "27000.0"
+def test_what_a_killed_writer_left_is_removed(entry):
+    old, new = (entry.with_suffix(f".{digit * 16}.part") for digit in "ab")
+    old.touch()
+    new.touch()
+    os.utime(old, (0, 0))
+    cache.write("kernel", b"code")
+    assert set(entry.parent.iterdir()) == {entry, new}
+
+
+def test_a_full_disk_leaves_things_as_they_were(entry):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
+    try:
+        cache.write("kernel", bytes(1000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (list(entry.parent.iterdir()), cache.read("kernel")) == ([entry], b"code")
+
+
+@pytest.mark.parametrize("chosen", ["", "~/cache", "/dev/null", "/dev/null/cache", "/proc/none", "x" * 5000], ids=len)
+def test_no_home_and_no_usable_folder(tmp_path, monkeypatch, chosen):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TILERY_CACHE_DIR", chosen)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    cache.write("kernel", b"code")
+    assert cache.read("kernel") is None
+    assert not any(tmp_path.iterdir())
 
 
 def test_new_sizes_reuse_kernels():

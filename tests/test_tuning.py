@@ -22,6 +22,7 @@ amx.plan_to_run = lambda *given: print(given[-1] and given[-1].block_k) or plan(
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TILERY_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(winners, "_unstored", {})
     yield
     call.prepare.cache_clear()
 
@@ -73,17 +74,21 @@ def test_a_wrong_candidate_never_wins(shell, monkeypatch, shallow_wins):
 
 @pytest.mark.parametrize("stored", [b"\x80\x04junk", b"[1]", b'{"rows": -1}', b'{"colour": 1}'])
 def test_a_winner_that_makes_no_sense_is_ignored(stored):
-    cache.write(f"tuned {(1, 2, 3)!r}", b'{"rows": 2}')
+    cache.write("(1, 2, 3)", b'{"rows": 2}', "winner")
     assert winners.for_matmul(1, 2, 3) == tilery.Schedule(rows=2)
-    cache.write(f"tuned {(1, 2, 3)!r}", stored)
+    cache.write("(1, 2, 3)", stored, "winner")
     assert winners.for_matmul(1, 2, 3) is None
 
 
-def test_a_winner_that_cannot_be_stored_is_an_error(monkeypatch, tmp_path, shallow_wins):
+def test_a_winner_that_cannot_be_stored_serves_this_process(monkeypatch, tmp_path, shallow_wins):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TILERY_CACHE_DIR", str(tmp_path / "file"))
-    with pytest.raises(tilery.TileryError, match="could not be stored"):
-        tilery.tune(random((40, 256)), random((256, 50)))
+    a, b, seen, plan = random((40, 256)), random((256, 50)), [], amx.plan_to_run
+    with pytest.warns(RuntimeWarning, match="could not be stored"):
+        assert tilery.tune(a, b).winner == {"block_k": 64}
+    monkeypatch.setattr(amx, "plan_to_run", lambda *given: seen.append(given[-1]) or plan(*given))
+    tilery.matmul(a, b)
+    assert seen == [tilery.Schedule(block_k=64)]
 
 
 @pytest.mark.parametrize("options", ["-m 2 --a bf16 --b mxfp4 --bias", "-m 9 --a u8 --b i8 --b-layout nk"])
