@@ -14,7 +14,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
-from tilery import __version__
 from tilery.codegen import LLVM_VERSION
 
 # Each kind has these limits to itself, so that kernels, which are quick to make again, never push a winner out.
@@ -138,7 +137,10 @@ def _name(description: str, kind: Kind) -> str:
 
 @cache
 def _source_digest() -> str:
-    digest = hashlib.sha256(__version__.encode())  # a bundled program may have no source
-    for path in sorted(Path(__file__).parents[1].rglob("[!.]*.py")):  # an editor's lock is a link to nowhere
+    paths = sorted(Path(__file__).parents[1].rglob("[!.]*.py"))  # an editor's lock is a link to nowhere
+    if not paths:
+        raise FileNotFoundError("without the source, one release's kernels could not be told from another's")
+    digest = hashlib.sha256()
+    for path in paths:
         digest.update(path.read_bytes())
     return digest.hexdigest()
