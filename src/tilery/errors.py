@@ -8,10 +8,23 @@ class TileryError(Exception):
     """A refusal. The message names the cause and what would work."""
 
 
+# As in pyproject.toml. Tilery is on no package index, so a command that names it could fetch a stranger's package.
+EXTRAS = {
+    "amd": ["ziglang>=0.14"],
+    "nvidia": ["cuda-bindings>=12.8", "nvidia-cuda-nvcc>=13"],
+    "torch": ["torch>=2.6"],
+    "checkpoints": ["gguf>=0.17", "safetensors>=0.5"],
+}
+
+
 def missing_extra(what: str, extra: str) -> TileryError:
-    return TileryError(
-        f"{what} was not found. To get it, run in Tilery's folder: {sys.executable} -m pip install '.[{extra}]'"
-    )
+    import shlex
+    from importlib.util import find_spec
+
+    python = sys.executable or "python"
+    install = [python, "-m", "pip", "install"] if find_spec("pip") else ["uv", "pip", "install", "--python", python]
+    command = shlex.join([*install, *EXTRAS[extra]])
+    return TileryError(f"{what} was not found. It is in Tilery's [{extra}] extra; to get it, run: {command}")
 
 
 def quoted(line: tuple[str, int] | None) -> str:
