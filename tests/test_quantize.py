@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import gguf
 import ml_dtypes
@@ -9,9 +10,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import FORMATS, at_page_edge, bfloat16, random, run_python
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tilery
 from tilery import TileryError, formats, scaled_formats
+from tilery.api import plane_codec
 
 MX = {
     "mxfp4": ml_dtypes.float4_e2m1fn,
@@ -111,6 +115,76 @@ def test_either_axis_any_storage_batches_and_threads(name):
     np.testing.assert_array_equal(tilery.quantize(x.mT.copy(), name, axis=-1).dequantize(), expected.mT)
     tensor = torch.nn.Parameter(torch.from_numpy(x.astype(np.float32)).repeat_interleave(2, -1))[..., ::2]
     np.testing.assert_array_equal(tilery.quantize(tensor, name, axis=2).dequantize(), expected)
+
+
+SPECIALS = [0, -0.0, np.nan, np.inf, -np.inf, 1e-45, -1e-39, 2.0**-126, 6e-8, 448, 65504, 3.4e38, -3.4e38]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=25)
+@given(
+    shape=st.tuples(st.lists(st.integers(0, 2), max_size=2), st.integers(0, 600), st.integers(0, 140)),
+    steps=st.tuples(*[st.sampled_from([1, 1, -1, 3, 0])] * 2),
+    flags=st.tuples(*[st.booleans()] * 3),
+    size=st.sampled_from([1, 1e-3, 300]),
+    specials=st.lists(st.tuples(st.integers(0, 1 << 20), st.sampled_from(SPECIALS)), max_size=4),
+)
+def test_any_shape_strides_and_values(name, shape, steps, flags, size, specials):
+    (batch, k, n), (is_left, by_columns, at_end) = shape, flags
+    stored = random(
+        (*batch, *(count and (count - 1) * abs(step) + 1 for count, step in zip((k, n), steps, strict=True)))
+    )
+    stored *= size
+    for at, value in specials * bool(stored.size):
+        stored.flat[at % stored.size] = value
+    stored = at_page_edge(stored.mT.copy(), at_end).mT if by_columns else at_page_edge(stored, at_end)
+    x = np.broadcast_to(stored[..., :: steps[0] or 1, :: steps[1] or 1], (*batch, k, n))
+    got = tilery.quantize(x.mT, name, -1).dequantize().mT if is_left else tilery.quantize(x, name, -2).dequantize()
+    assert got.shape == x.shape
+    record = scaled_formats.SCALED[name]
+    for index in np.ndindex(*batch) if k * n else ():
+        np.testing.assert_array_equal(got[index], tilery.quantize(x[index].copy(), name).dequantize())
+        starts, given = np.arange(0, k, record.block or k), x[index].astype(np.float64)
+
+        def of_block(values, starts=starts):
+            return np.repeat(np.maximum.reduceat(values, starts), record.block or k, 0)[:k]
+
+        spoilt = ~np.isfinite(given)
+        np.testing.assert_array_equal(np.isnan(got[index]), of_block(spoilt) if record.block else spoilt)
+        magnitudes = np.where(spoilt, 0, abs(given))
+        largest = of_block(magnitudes)
+        # The widest step is a quarter of the block's largest magnitude; an MX block may also saturate by as much.
+        allowed = largest * {"int8": 1 / 200, "int4": 1 / 7.9, "fp8": 1 / 27}.get(name, 1 / 4)
+        allowed += {"int": 2.0**-17, "nvf": magnitudes.max() * 2.0**-17}.get(name[:3], 0) + 2.0**-126
+        saturates = name.startswith("int") & (largest > 65504 * 8)
+        assert (np.isnan(got[index]) | saturates | (abs(got[index] - np.where(spoilt, 0, given)) <= allowed)).all()
+        assert not np.isinf(got[index]).any()
+
+
+def test_ctrl_c_stops_every_thread(monkeypatch):
+    stored = []
+
+    def write(*_):
+        stored.append(1)
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(plane_codec, "write", write)
+    tilery.set_num_threads(3)
+    before = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        tilery.quantize(np.broadcast_to(np.float32(1), (1024, 1 << 21)), "mxfp4")
+    assert threading.active_count() == before
+    assert len(stored) < 2048
+
+
+def test_no_thread_can_be_started(monkeypatch):
+    def start(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    tilery.set_num_threads(3)
+    assert (tilery.quantize(np.ones((1024, 3072), np.float32), "mxfp4").dequantize() == 1).all()
 
 
 @pytest.mark.parametrize("name", FORMATS)

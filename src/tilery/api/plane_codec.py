@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from tilery.lang import ceil_div, round_up
 from tilery.scaled_formats import WHOLE, Scale, ScaledFormat
 
 Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+_SLAB = 1 << 16  # elements that are decoded at a time, so that NumPy's temporaries stay in the cache
 
 
 class Parts(NamedTuple):
@@ -59,16 +62,23 @@ def write(memory: Bytes, coding: Coding, k: int, n: int, columns: slice, parts: 
     for level, array in zip(format.levels, parts.levels, strict=True):
         planes.append(_padded(array, depth // level.span if level.span else 1, width))
     for number, rows, block in _blocks(memory, coding, k, n, columns):
-        source = planes[number][rows].reshape(block.shape)
-        for row in range(block.shape[1]):  # one at a time, so that NumPy's inner loop runs along the columns
-            block[:, row] = source[:, row]
+        _copy(block, planes[number][rows].reshape(block.shape))
+
+
+def _copy(to: NDArray[Any], source: NDArray[Any]) -> None:
+    for row in range(to.shape[1]):  # of a group, one at a time, so that NumPy's inner loop runs along the columns
+        to[:, row] = source[:, row]
 
 
 def read(memory: Bytes, coding: Coding, k: int, n: int, columns: slice) -> Parts:
-    blocks: list[list[NDArray[Any]]] = [[] for _ in planes_of(coding)]
-    for number, _, block in _blocks(memory, coding, k, n, columns):
-        blocks[number].append(block.reshape(block.shape[0] * block.shape[1], -1)[:, : columns.stop - columns.start])
-    stored, *levels = map(np.concatenate, blocks)
+    depth, count = round_up(k, coding.format.unit), columns.stop - columns.start
+    planes = [
+        np.empty((plane.rows_for(depth) or 1, round_up(count, coding.width)), plane.format.dtype)
+        for plane in planes_of(coding)
+    ]
+    for number, rows, block in _blocks(memory, coding, k, n, columns):
+        _copy(planes[number][rows].reshape(block.shape), block)
+    stored, *levels = (plane[:, :count] for plane in planes)
     codes = _from_bytes(stored ^ np.uint8(coding.flip * 0x11), coding.format.element.bits)[:k]
     counts = (ceil_div(k, level.span) if level.span else 1 for level in coding.format.levels)
     return Parts(codes, [array[:count] for array, count in zip(levels, counts, strict=True)])
@@ -103,25 +113,36 @@ def _from_bytes(stored: Bytes, bits: int) -> Bytes:
     return stored
 
 
-def values(parts: Parts, format: ScaledFormat) -> NDArray[np.float32]:
-    """What the parts stand for. The kernels that dequantize round in this same order."""
+def values(parts: Parts, format: ScaledFormat, out: Floats | None = None) -> Floats:
+    """What the parts stand for."""
+    result = np.empty(parts.codes.shape, np.float32) if out is None else out
+    step = round_up(ceil_div(_SLAB, result.shape[1] or 1), format.unit)
+    for top in range(0, len(result), step):
+        levels = [
+            array[top // level.span : (top + step) // level.span] if level.span else array
+            for level, array in zip(format.levels, parts.levels, strict=True)
+        ]
+        result[top : top + step] = _slab_values(Parts(parts.codes[top : top + step], levels), format)
+    return result
 
-    def spread(level: Scale, array: NDArray[Any]) -> NDArray[np.float32]:
-        return np.repeat(_numbers(array, level.format), level.span or 1, 0)[: len(parts.codes)]
 
-    def product(pairs: list[tuple[Scale, NDArray[Any]]]) -> Any:
-        return np.prod([spread(level, array) for level, array in pairs if level.span], 0, np.float32)
+def _slab_values(parts: Parts, format: ScaledFormat) -> Floats:
+    """The kernels that dequantize round in this same order."""
 
-    pairs = list(zip(format.levels, parts.levels, strict=True))
+    def product(pairs: list[tuple[Scale, Floats]]) -> Any:
+        spread = [np.repeat(array, level.span, 0)[: len(parts.codes)] for level, array in pairs if level.span]
+        return reduce(np.multiply, spread) if spread else 1
+
+    pairs = [(level, _numbers(array, level.format)) for level, array in zip(format.levels, parts.levels, strict=True)]
     scales, offsets = pairs[: len(format.scales)], pairs[len(format.scales) :]
-    result = np.array(format.element.values(), np.float32)[parts.codes]
+    result = _table(format.element).take(parts.codes)
     with np.errstate(all="ignore"):
         result *= product(scales)
         if offsets:
             result -= product(offsets)
         for level, array in scales:
             if level.span == WHOLE:
-                (np.divide if level.divides else np.multiply)(result, spread(level, array), out=result)
+                (np.divide if level.divides else np.multiply)(result, array, out=result)
     return result
 
 
@@ -136,5 +157,10 @@ def has_tiny_values(parts: Parts, format: ScaledFormat) -> bool:
     return bool(((found > 0) & (found < 2.0**-100)).any())
 
 
-def _numbers(array: NDArray[Any], format: Format) -> NDArray[np.float32]:
-    return np.array(format.values(), np.float32)[array] if is_coded(format) else array.astype(np.float32)
+def _numbers(array: NDArray[Any], format: Format) -> Floats:
+    return _table(format).take(array) if is_coded(format) else array.astype(np.float32)
+
+
+@cache
+def _table(format: Format) -> Floats:
+    return np.array(format.values(), np.float32)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from math import prod
+from threading import Lock, Thread
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,20 +65,41 @@ class CodedForm(NamedTuple):
         return plain._replace(block_k=planes.BLOCK_K, coding=self.coding)
 
     def chunks(self) -> Iterator[tuple[int, slice]]:
-        step = round_up(ceil_div(_CHUNK, max(self.k, 1)), 64)
+        step = round_up(ceil_div(_CHUNK, round_up(max(self.k, 1), self.coding.format.unit)), 64)
         for index in range(prod(self.batch) if self.k else 0):
             for left in range(0, self.n, step):
                 yield index, slice(left, min(left + step, self.n))
 
 
-def _each_chunk(form: CodedForm, work: Callable[[int, slice], Any]) -> list[Any]:
-    """NumPy and the kernels release the GIL, so Python's threads serve."""
-    chunks = list(form.chunks())
-    count = min(get_num_threads(), len(chunks), prod(form.shape) // _CHUNK)
-    if count <= 1:
-        return [work(*chunk) for chunk in chunks]
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda chunk: work(*chunk), chunks))
+def _each_chunk(form: CodedForm, work: Callable[[int, slice], None]) -> None:
+    """NumPy and the kernels release the GIL, so Python's threads serve, unless the matrices are small."""
+    count = min(get_num_threads(), prod(form.shape) // _CHUNK) if form.k * form.n >= _CHUNK // 16 else 1
+    chunks, lock, failures = form.chunks(), Lock(), list[BaseException]()
+
+    def serve() -> None:
+        try:
+            while not failures:
+                with lock:
+                    chunk = next(chunks, None)
+                if chunk is None:
+                    return
+                work(*chunk)
+        except BaseException as error:  # Ctrl-C too: the others stop after their chunks
+            failures.append(error)
+
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # no more threads can be started, and the caller's is enough
+            for _ in range(count - 1):
+                (helper := Thread(target=serve)).start()
+                helpers.append(helper)
+        serve()
+    except BaseException as error:
+        failures.append(error)
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]
 
 
 class Quantized(arrays.Prepared):
@@ -93,15 +115,19 @@ class Quantized(arrays.Prepared):
         ordinary = ordinary_codes(format.element)
         unusual = [code for code, usual in enumerate(ordinary) if not usual]
 
-        def store(index: int, columns: slice) -> tuple[bool, bool]:
+        found = {"special": False, "tiny": False}
+
+        def store(index: int, columns: slice) -> None:
             parts = read(index, columns)
             plane_codec.write(self._memory[index], form.coding, form.k, form.n, columns, parts)
             suspect = unusual and ((parts.codes & 0x7F).max() >= unusual[0] & 0x7F)
-            special = bool(suspect and not np.array(ordinary)[parts.codes].all())
-            return special, plane_codec.has_tiny_values(parts, format)
+            if suspect and not np.array(ordinary)[parts.codes].all():
+                found["special"] = True
+            if plane_codec.has_tiny_values(parts, format):
+                found["tiny"] = True
 
-        special, tiny = map(any, zip((False, False), *_each_chunk(form, store), strict=True))
-        self._form = form._replace(coding=form.coding._replace(special=special, tiny=tiny))
+        _each_chunk(form, store)
+        self._form = form._replace(coding=form.coding._replace(special=found["special"], tiny=found["tiny"]))
         super().__init__(self._form, self._memory)
 
     @property
@@ -124,14 +150,16 @@ class Quantized(arrays.Prepared):
 
     def dequantize(self) -> NDArray[np.float32]:
         """The values that matmul multiplies, as float32."""
-        return self._assemble(np.float32, lambda parts: plane_codec.values(parts, self._form.coding.format))
+        return self._assemble(np.float32, lambda parts, out: plane_codec.values(parts, self._form.coding.format, out))
 
     def unpack(self) -> NDArray[Any]:
         """The elements without their scales. For an array that was only packed, that is the array, bit for bit."""
         format = self._form.coding.format.element
         if format.is_float:
-            return self._assemble(np.uint8, lambda parts: parts.codes).view(self.dtype)
-        return self._assemble(np.int8, lambda parts: np.array(format.values(), np.int8)[parts.codes])
+            return self._assemble(np.uint8, lambda parts, out: np.copyto(out, parts.codes)).view(self.dtype)
+        return self._assemble(
+            np.int8, lambda parts, out: np.copyto(out, np.array(format.values(), np.int8)[parts.codes])
+        )
 
     def on(self, target: Target) -> Quantized:
         """The same operand as another chip would lay it out, for the emulator."""
@@ -140,12 +168,12 @@ class Quantized(arrays.Prepared):
     def _read(self, index: int, columns: slice) -> Parts:
         return plane_codec.read(self._memory[index], self._form.coding, self._form.k, self._form.n, columns)
 
-    def _assemble(self, dtype: Any, convert: Callable[[Parts], NDArray[Any]]) -> NDArray[Any]:
+    def _assemble(self, dtype: Any, convert: Callable[[Parts, NDArray[Any]], object]) -> NDArray[Any]:
         result = np.empty((len(self._memory), *self.shape[-2:]), dtype)
         by_columns = result.mT if self._form.is_left else result
 
         def fill(index: int, columns: slice) -> None:
-            by_columns[index, :, columns] = convert(self._read(index, columns))
+            convert(self._read(index, columns), by_columns[index, :, columns])
 
         _each_chunk(self._form, fill)
         return result.reshape(self.shape)
