@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: run test lint bench check-nvidia clean
+.PHONY: run test lint docs bench check-nvidia clean
 
 run: $(VENV)/.has-core
 	$(BIN)/tilery run $(ARGS)
@@ -16,6 +16,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-test
+	$(BIN)/python tests/test_targets.py
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/cpu.py $(ARGS)

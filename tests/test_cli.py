@@ -1,8 +1,15 @@
-"""The commands `run`, `compile` and `targets`."""
+"""The commands `run` and `compile`, and what all commands share."""
 
 import json
+import os
+import resource
+import signal
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+from helpers import EXAMPLES
 
 from tilery import cli, emulator
 from tilery.catalog import TARGETS
@@ -39,6 +46,70 @@ def test_a_wrong_result_exits_1(tilery, monkeypatch):
     assert "FAILED" in out
 
 
+def test_json_has_no_nan(tilery, monkeypatch):
+    monkeypatch.setattr(trial, "matmul", lambda *_, **__: np.full((9, 9), np.nan, np.float32))
+    code, out, _ = tilery("run -m 9 -n 9 -k 9 --json")
+    assert (code, json.loads(out)[0]["error"]) == (1, None)
+
+
+def test_long_integer_sums_do_not_wrap(tilery):
+    assert tilery("run -m 2 -n 2 -k 300000 --a u8")[0] == 0
+
+
+def test_what_a_kernels_file_prints_is_not_output(tilery, tmp_path):
+    (tmp_path / "k.py").write_text((EXAMPLES / "gated_mlp.py").read_text() + "print('hello')")
+    code, out, errors = tilery(f"tune {tmp_path}/k.py --target gfx942 --seconds 1e-9 --json")
+    assert (code, json.loads(out)["stored"], "hello" in errors) == (0, False, True)
+    assert "hello" not in tilery(f"compile {tmp_path}/k.py --emit ir")[1]
+
+
+def test_a_narrow_terminal_loses_nothing(tilery, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    piped = tilery("targets")[1]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "dumb")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.setenv("LINES", "24")
+    shown = tilery("targets")[1]
+    assert max(map(len, shown.splitlines()[:-1])) <= 50
+    assert sorted("".join(shown.split())) == sorted("".join(piped.split()))
+
+
+def started(line, before=None, **options):
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.Popen([sys.executable, "-m", "tilery", *line.split()], preexec_fn=before, **options)
+
+
+def test_too_little_memory_is_a_refusal():
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    cap = resource.RLIMIT_AS, (2 << 30, 2 << 30)
+    process = started("run -m 16384 -n 16384 -k 4096", lambda: resource.setrlimit(*cap), env=environment)
+    assert "cannot be allocated" in process.communicate()[1]
+    assert process.returncode == 2
+
+
+def test_a_full_disk_is_a_refusal():
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        process = started("targets", stdout=full)
+    assert process.communicate()[1] == "tilery: input or output failed: [Errno 28] No space left on device\n"
+    assert process.returncode == 2
+
+
+@pytest.mark.parametrize("place", ["tilery.cli.import_module", "tilery.cli.trial.matmul"])
+def test_ctrl_c(tilery, monkeypatch, place):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(place, interrupt)
+    code, out, errors = tilery("run -m 1")
+    assert (code, out, errors.strip()) == (128 + signal.SIGINT, "", "")
+
+
+def test_help_loads_neither_numpy_nor_llvm():
+    code = "import sys, tilery.cli; tilery.cli.application(); print({'numpy', 'llvmlite'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 def test_a_chip_that_is_not_here_is_emulated(tilery):
     code, out, _ = tilery("run --target mi300x -m 40 --bias --activation gelu")
     assert code == 0
@@ -69,12 +140,14 @@ def test_a_finding_exits_1(tilery, monkeypatch):
     [
         ("run --a f17", "unknown element type"),
         ("run -m 0", "m must be"),
-        ("run -m 99999999 -n 99999999", "run takes matrices"),
+        ("run -m 99999999 -n 99999999", "take matrices"),
         ("run --target gfx942 -m 8192 -n 8192 -k 8192", "the emulator takes"),
         ("run --target gfx1100 --a f64", "no instruction"),
         ("run --activation tanh", "unknown activation"),
         ("compile --target nope", "unknown target"),
         ("compile -m 8 --emit asm -o /proc/none/x", "cannot write"),
+        ("compile /dev/zero", "over 16 MiB"),
+        (f"compile {EXAMPLES}/gated_mlp.py -m 2 --set M=3", "give one"),
         ("compile --emit pdf", "pdf"),
         ("compile --target gfx942 --schedule tiles_m", "each field once"),
         ("compile --target gfx942 --schedule waves_m=8,waves_n=4", "32 waves"),
@@ -99,13 +172,6 @@ def test_compile(tilery, emit, text):
 def test_compile_to_a_file(tilery, tmp_path):
     assert tilery(f"compile -m 1 --emit object -o {tmp_path}/k.o")[0] == 0
     assert (tmp_path / "k.o").read_bytes().startswith(b"\x7fELF")
-
-
-def test_targets(tilery):
-    assert "mi300x" in tilery("targets")[1]
-    runs_here = {row["name"]: row["runs_here"] for row in json.loads(tilery("targets --json")[1])}
-    assert runs_here["host"]
-    assert runs_here["haswell"] != runs_here["cortex-a72"]
 
 
 def test_compile_takes_a_schedule(tilery):

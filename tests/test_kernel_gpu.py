@@ -10,7 +10,7 @@ import tilery
 from tilery import TileryError
 from tilery.api import call, on_gpu
 from tilery.api.tuning import matmul, search
-from tilery.cli import tune
+from tilery.cli import searches
 
 torch = pytest.importorskip("torch")
 from mock_hip import OnGpu  # noqa: E402
@@ -40,7 +40,7 @@ def test_a_gpu_that_gets_the_known_answer_wrong_is_not_used(gpu):
 
 def test_a_gpu_that_is_here_is_timed_and_its_winner_used(gpu, shell, monkeypatch):
     waits, schedules, plan, turn, to = [], [], on_gpu.plan, search._turn, torch.Tensor.to
-    monkeypatch.setattr(tune, "GPU_DRIVERS", ["/"])
+    monkeypatch.setattr(searches, "GPU_DRIVERS", ["/"])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "synchronize", waits.append)
     monkeypatch.setattr(torch.Tensor, "to", lambda x, *to_: x.as_subclass(OnGpu) if "cuda" in str(to_) else to(x, *to_))

@@ -61,6 +61,14 @@ def test_this_process_uses_the_winner_until_the_default_wins_again(monkeypatch, 
     assert seen[-1] is None
 
 
+def test_the_command_says_when_nothing_was_stored(shell, monkeypatch, shallow_wins):
+    monkeypatch.setenv("TILERY_CACHE_DIR", "/dev/null")
+    code, out, errors = shell("tune -m 40 -n 50 -k 256")
+    assert code == 0
+    assert "The winner is block_k=64. Nothing was stored." in out
+    assert "TILERY_CACHE_DIR" in errors
+
+
 def test_a_wrong_candidate_never_wins(shell, monkeypatch, shallow_wins):
     right = matmul.matmul
     monkeypatch.setattr(

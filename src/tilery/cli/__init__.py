@@ -1,10 +1,15 @@
-"""The `tilery` command. A failed check exits 1, and a refusal exits 2."""
+"""The `tilery` command. A failed check exits 1, and a refusal exits 2.
 
+NumPy and LLVM are slow to load, so a command imports them only once its options have been read.
+"""
+
+import io
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from tilery.errors import TileryError
 
@@ -41,17 +46,42 @@ def application(commands: Iterable[str] = COMMANDS) -> "typer.Typer":
 
 
 def main() -> None:
-    # Only the command that was asked for is imported: some need NumPy and LLVM, which are slow to load.
-    asked = [name for name in sys.argv[1:2] if name in COMMANDS]
+    sys.stdout = sys.stdout or io.TextIOWrapper(io.BytesIO())  # it may be closed
     try:
-        if asked == ["explain"]:
-            import_module("tilery.cli.explain").explain()
-            sys.stdout.flush()
-            sys.exit(0)
-        application(asked or COMMANDS)()
+        try:
+            _dispatch()
+        finally:
+            sys.stdout.flush()  # here, so that a failure to write is handled below
+    except KeyboardInterrupt:
+        sys.exit(130)
     except BrokenPipeError:  # the reader, such as head, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         sys.exit(1)
+    except OSError as error:
+        _discard_output()
+        _refuse(f"input or output failed: {error}")
+    except MemoryError as error:
+        _refuse(f"out of memory; use smaller sizes. {error}".strip())
     except TileryError as error:
-        print(f"tilery: {error}", file=sys.stderr)
-        sys.exit(2)
+        _refuse(str(error))
+
+
+def _dispatch() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' names need not fit the locale
+    asked = [name for name in sys.argv[1:2] if name in COMMANDS]  # only that one is imported
+    if asked == ["explain"]:
+        import_module("tilery.cli.explain").explain()
+        sys.exit(0)
+    application(asked or COMMANDS)()
+
+
+def _discard_output() -> None:
+    """Python would try to write it again as it exits."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"tilery: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,17 +1,19 @@
 """`tilery compile`."""
 
 import sys
+from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tilery.api.compile import CompiledMatmul, compile_matmul
-from tilery.api.export import export
-from tilery.api.user import CompiledKernel
-from tilery.cli import common, kernels
+from tilery.cli import options
 from tilery.errors import TileryError
+
+if TYPE_CHECKING:
+    from tilery.api.compile import CompiledMatmul
+    from tilery.api.user import CompiledKernel
 
 
 class Emit(StrEnum):
@@ -23,24 +25,18 @@ class Emit(StrEnum):
     c = "c"
 
 
+@options.with_product
 def compile(
-    kernel: common.KernelName = None,
-    target: Annotated[str, Option(help="A chip from `tilery targets`.")] = "host",
-    m: common.M = None,
-    n: common.N = None,
-    k: common.K = None,
-    a: common.A = None,
-    b: common.B = None,
-    out: common.Out = None,
-    b_layout: common.BLayout = "kn",
-    bias: common.Bias = False,
-    activation: common.Activation = None,
-    precision: common.Precision = "exact",
+    kernel: options.KernelName = None,
+    *,
+    target: options.TargetName = "host",
+    product: options.Product,
+    b_layout: options.BLayout = "kn",
     instruction: Annotated[str | None, Option(help="Use this instruction.", show_default=False)] = None,
     schedule: Annotated[
         str | None, Option(metavar="NAME=N,...", help="Such as tiles_m=4,stages=2.", show_default=False)
     ] = None,
-    settings: common.Settings = None,
+    settings: options.Settings = None,
     emit: Annotated[Emit, Option(help="Which stage to show.")] = Emit.report,
     name: Annotated[str | None, Option(help="What to call it in C.", show_default=False)] = None,
     output: Annotated[
@@ -53,35 +49,30 @@ def compile(
         raise TileryError("an object is not text; name a file with -o")
     if (emit is Emit.c) != (name is not None):
         raise TileryError("--emit c and --name NAME go together; they write NAME.h and NAME.o")
-    is_for_matmul = b_layout != "kn" or bias or precision != "exact" or any((activation, instruction, schedule))
-    common.require_apart(kernel, settings, is_for_matmul)
+    options.require_apart(kernel, settings, product, b_layout != "kn", instruction, schedule)
     compiled: CompiledMatmul | CompiledKernel
-    if kernel:
-        loaded = kernels.load(kernel)
-        types, values = kernels.arguments(loaded, (m, n, k), (a, b, out), common.fields(settings))
-        compiled = loaded.compile(target, types, **values)
+    if kernel is not None:
+        from tilery.cli import kernels
+
+        with redirect_stdout(sys.stderr):  # what the file prints is no part of the output
+            loaded = kernels.load(kernel)
+            types, values = kernels.arguments(loaded, product, options.fields(settings))
+            compiled = loaded.compile(target, types, **values)
     else:
-        compiled = compile_matmul(
-            target,
-            *(4096 if size is None else size for size in (m, n, k)),
-            a=a,
-            b=b,
-            out=out,
-            b_layout=b_layout,
-            bias=bias,
-            activation=activation,
-            precision=precision,
-            instruction=instruction,
-            schedule=None if schedule is None else common.fields([schedule]),
-        )
+        from tilery.api.compile import compile_matmul
+
+        fields = None if schedule is None else options.fields([schedule])
+        case = product.sized(4096)._asdict()
+        compiled = compile_matmul(target, **case, b_layout=b_layout, instruction=instruction, schedule=fields)
     if name is not None:
+        from tilery.api.export import export
+
         print(*export(compiled, name, output or Path()), sep="\n")
         return
     data = compiled.binary if emit is Emit.object else f"{getattr(compiled, emit)}".rstrip().encode() + b"\n"
     if output is None:
         sys.stdout.buffer.write(data)
-        return
-    try:
-        output.write_bytes(data)
-    except OSError as error:
-        raise TileryError(f"cannot write {output}: {error.strerror}") from None
+    else:
+        from tilery.cli.files import write
+
+        write(output, data)

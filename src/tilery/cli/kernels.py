@@ -7,7 +7,10 @@ from typing import Any
 
 from tilery.api.mistakes import authors_line
 from tilery.api.user import Kernel
+from tilery.cli.options import Product
 from tilery.errors import TileryError, quoted, unknown
+
+LARGEST_FILE = 16 << 20
 
 
 def load(reference: str) -> Kernel:
@@ -25,9 +28,12 @@ def load(reference: str) -> Kernel:
 
 def _run(path: Path) -> ModuleType:
     try:
-        source = path.read_bytes()
+        with path.open("rb") as file:
+            source = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise TileryError(f"cannot read {str(path)!r}: {error.strerror}; name a kernel as FILE.py:KERNEL") from None
+    if len(source) > LARGEST_FILE:
+        raise TileryError(f"{path} is over {LARGEST_FILE >> 20} MiB; name a Python file, as FILE.py:KERNEL")
     module = sys.modules["tilery_kernel_file"] = ModuleType("tilery_kernel_file")
     module.__file__ = str(path)
     sys.path.append(str(path.resolve().parent))  # for its neighbours, which must not hide other modules
@@ -39,18 +45,18 @@ def _run(path: Path) -> ModuleType:
     return module
 
 
-def arguments(
-    kernel: Kernel, sizes: tuple[int | None, ...], types: tuple[str | None, ...], settings: dict[str, Any]
-) -> tuple[dict[str, str], dict[str, Any]]:
+def arguments(kernel: Kernel, product: Product, settings: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
     """The arrays' types and the other values, from -m -n -k, from --a --b --out, and from --set."""
     signature = kernel.signature
-    (a, b, out), arrays = types, list(signature.arrays)
-    chosen = {name: type for name, type in zip(arrays, (a, b), strict=False) if type}
+    arrays, out = list(signature.arrays), product.out
+    chosen = {name: type for name, type in zip(arrays, (product.a, product.b), strict=False) if type}
     chosen |= dict.fromkeys(signature.outputs if out else (), out or "")
     chosen |= {name: value for name, value in settings.items() if name in arrays and isinstance(value, str)}
     values = {name: value for name, value in settings.items() if not (name in arrays and isinstance(value, str))}
-    for name, size in zip("mnk", sizes, strict=True):
+    for name, size in zip("mnk", (product.m, product.n, product.k), strict=True):
         if size is not None:
-            values[name if name in signature.axes or name.upper() not in signature.axes else name.upper()] = size
+            axis = name if name in signature.axes or name.upper() not in signature.axes else name.upper()
+            if values.setdefault(axis, size) != size:
+                raise TileryError(f"-{name} is {size}, but --set gives {axis}={values[axis]}; give one")
     signature.require_known(values)
     return chosen, values

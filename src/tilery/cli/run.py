@@ -2,54 +2,53 @@
 
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from tilery.catalog import TARGETS
 from tilery.cli import common
-from tilery.cli.trial import Case, Outcome, try_case
+from tilery.cli.options import Product, with_product
 from tilery.errors import TileryError
-from tilery.runtime.host import can_run, host_target, resolve_target
-from tilery.runtime.threads import get_num_threads
+
+if TYPE_CHECKING:
+    from tilery.cli.trial import Outcome
 
 HARDWARE_SIZE, EMULATED_SIZE = 512, 128
 SHOWCASE = (
-    Case(1024, 1024, 1024, "f32"),
-    Case(8, 4096, 4096, "f32"),
-    Case(8, 4096, 4096, "bf16", bias=True, activation="gelu"),
-    Case(1, 4096, 4096, "bf16", "mxfp4"),
-    Case(1, 4096, 4096, "bf16", "int4", precision="int8"),
-    Case(32, 4096, 4096, "u8", "i8"),
+    Product(1024, 1024, 1024, "f32"),
+    Product(8, 4096, 4096, "f32"),
+    Product(8, 4096, 4096, "bf16", bias=True, activation="gelu"),
+    Product(1, 4096, 4096, "bf16", "mxfp4"),
+    Product(1, 4096, 4096, "bf16", "int4", precision="int8"),
+    Product(32, 4096, 4096, "u8", "i8"),
 )
 
 
+@with_product
 def run(
+    *,
     target: Annotated[
-        str, Option(help="A chip from `tilery targets`, or all. One that is not here is emulated.")
+        str, Option(metavar="NAME", help="A chip from `tilery targets`, or all. One that is not here is emulated.")
     ] = "host",
-    m: common.M = None,
-    n: common.N = None,
-    k: common.K = None,
-    a: common.A = None,
-    b: common.B = None,
-    out: common.Out = None,
-    bias: common.Bias = False,
-    activation: common.Activation = None,
-    precision: common.Precision = "exact",
+    product: Product,
     as_json: common.Json = False,
 ) -> None:
     """Compile a matmul, run it, check it against float64, and time it beside NumPy."""
-    plain = (m, n, k, a, b, out, bias, activation, precision) == (*[None] * 6, False, None, "exact")
-    chips = [host_target(), *TARGETS.values()] if target.lower() == "all" else [resolve_target(target)]
+    from tilery.cli.trial import try_case
+    from tilery.runtime.host import can_run, host_target, real_host, resolve_target
+    from tilery.runtime.threads import get_num_threads
+
+    target, threads = target.strip().lower(), get_num_threads()
+    chips = [host_target(), *TARGETS.values()] if target == "all" else [resolve_target(target)]
     outcomes, refusals = [], {}
     for chip in chips:
-        usual = HARDWARE_SIZE if can_run(chip) else EMULATED_SIZE
-        rows, columns, depth = (usual if size is None else size for size in (m, n, k))
-        left = "f16" if a is None and b is None and not chip.is_cpu else a  # most GPUs have no f32 engine
-        asked = Case(rows, columns, depth, left, b, out, bias, activation, precision)
+        asked = product.sized(HARDWARE_SIZE if can_run(chip) else EMULATED_SIZE)
+        if asked.a is None and asked.b is None and not chip.is_cpu:
+            asked = asked._replace(a="f16")  # most GPUs have no f32 engine
+        cases = SHOWCASE if (product, target) == (Product(), "host") else [asked]
         try:
-            outcomes += [try_case(case, chip) for case in (SHOWCASE if plain and target == "host" else [asked])]
+            outcomes += [try_case(case, chip) for case in cases]
         except TileryError as error:
             refusals[chip.name] = error
     if not outcomes:
@@ -57,23 +56,23 @@ def run(
     if as_json:
         common.print_json([asdict(outcome) for outcome in outcomes])
     else:
-        _print(outcomes)
+        _print(outcomes, f"({real_host().processor}), on up to {threads} threads")
     for name, reason in refusals.items():
         print(f"Left out {name}: {reason}", file=sys.stderr)
     if not all(outcome.passed for outcome in outcomes):
         raise Exit(1)
 
 
-def _print(outcomes: list[Outcome]) -> None:
+def _print(outcomes: "list[Outcome]", host: str) -> None:
     headings = ("target", "ran on", "product", "instruction", "error", "time", "Gop/s", "vs NumPy")
     common.print_table(headings, map(_row, outcomes))
     places = {outcome.ran_on for outcome in outcomes}
     print("\nThe error is against float64.")
     if "hardware" in places:
-        print(
-            f"Ran on this machine's hardware ({host_target().processor}), on up to {get_num_threads()} threads, "
-            "with B packed.\nNumPy multiplies the same values as float32 or float64."
-        )
+        print(f"Ran on this machine's hardware {host}, with B packed.")
+        print("NumPy multiplies the same values as float32 or float64.")
+        if any(outcome.disturbed for outcome in outcomes):
+            print("Other programs kept this one waiting, which slows NumPy most. Time it again on a quiet machine.")
     if "emulator" in places:
         print("What is not here ran in the emulator, with all its checks on. That time says nothing of the chip's.")
     for outcome in outcomes:
@@ -86,7 +85,7 @@ def _print(outcomes: list[Outcome]) -> None:
             print(f"\n{outcome.finding}")
 
 
-def _row(outcome: Outcome) -> tuple[str, ...]:
+def _row(outcome: "Outcome") -> tuple[str, ...]:
     error = "" if outcome.error is None else f"{outcome.error:.0e} ".replace("0e+00", "0")
     return (
         outcome.target,

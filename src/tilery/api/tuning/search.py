@@ -45,12 +45,16 @@ class Tuning:
     measured: bool  # on hardware, and not estimated
 
 
+def require_seconds(seconds: object) -> None:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise TileryError(f"the seconds to search for must be a positive number, not {seconds!r}")
+
+
 def descend(
     fields: Fields, attempt: Attempt, beats: Callable[[Trial, Trial], bool], seconds: float, title: str
 ) -> list[Trial]:
     """Every trial, the default first."""
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
-        raise TileryError(f"the seconds to search for must be a positive number, not {seconds!r}")
+    require_seconds(seconds)
     deadline, trials = time.monotonic() + seconds, [attempt({})]
     assert trials[0]
     best = trials[0]
