@@ -253,3 +253,16 @@ finally:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("written", ["cbsz:2 abid:1", "CBSZ : 0x2, abid=1", "abid:1 cbsz:2 /* why */"])
+def test_modifiers_after_a_name(written):
+    assert tilery.explain(f"v_mfma_f32_4x4x4f16 {written}", "gfx942").record.settings == {"cbsz": 2, "abid": 1}
+    with pytest.raises(TileryError, match="cbsz is given twice"):
+        tilery.explain(f"v_mfma_f32_4x4x4f16 cbsz:1 {written}", "gfx942")
+
+
+def test_ptx_as_llvm_prints_it():
+    name = "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64"
+    found = tilery.explain(f"\t{name}\n\t\t{{%rd1, %rd2}},\n\t\t{{%rd3}},\n\t\t{{%rd4}},\n\t\t{{%rd1, %rd2}};", "sm_80")
+    assert [place.element for place in found.held("A", np.int64(5))] == ["A[1][1]"]

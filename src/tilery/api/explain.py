@@ -10,11 +10,12 @@ from tilery import asm
 from tilery.api import description
 from tilery.api.instructions import target_from
 from tilery.api.places import Place, places, select
+from tilery.asm.syntax import integer, tight
 from tilery.catalog import Instruction, Support, Target, lookup
 from tilery.catalog.lane_map import lane_map
 from tilery.errors import TileryError
 
-_MODIFIER = re.compile(r"([a-z]\w*)(?:[:=](?:(\d{1,9})|\[([01](?:,[01])*)\]))?")
+_MODIFIER = re.compile(r"(clamp\b(?![:=])|[a-z]\w{0,40}(?=[:=]))(?:[:=](?:(\w{1,12})\b|\[([01](?:,[01])*)\]))?[ ,]?")
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,6 +74,8 @@ def explain(text: str, target: str = "host", *, a: object = None, b: object = No
     if not isinstance(text, str):
         raise TileryError(f"explain takes a name or a line of assembly, not {type(text).__name__}")
     lines = [row.code for row in asm.code_lines(text, chip)]
+    if chip.architecture == "nvidia" and len(lines) > 1 and all(line.startswith("{") for line in lines[1:]):
+        lines = [" ".join(lines)]  # LLVM gives each operand a line
     if len(lines) != 1:
         raise TileryError(f"explain takes one name or one line of assembly, not {len(lines)}")
     name, *words = lines[0].split()
@@ -80,9 +83,10 @@ def explain(text: str, target: str = "host", *, a: object = None, b: object = No
         name, words = name.partition("{")[0], []  # PTX registers are virtual, so only the mnemonic says anything
     written = _written_modifiers(words)
     mover = next(iter(lookup.movers(name.lower(), chip)), None)
-    if written is not None and not (mover and (words or modifiers or a or b)):
+    has_options = bool(modifiers) or a is not None or b is not None
+    if written is not None and not (mover and (words or has_options)):
         return Explanation(mover or lookup.find(name, chip, a, b, {**written, **modifiers}), chip)
-    if modifiers or a or b:
+    if has_options:
         raise TileryError("this line takes no further types or modifiers; write them in it as assembly does")
     statement = asm.parse(lines[0], chip)
     return Explanation(statement.record, chip, statement)
@@ -91,9 +95,12 @@ def explain(text: str, target: str = "host", *, a: object = None, b: object = No
 def _written_modifiers(words: list[str]) -> dict[str, object] | None:
     """The modifiers after a bare name, or None if the words are operands."""
     found: dict[str, object] = {}
-    for word in re.sub(r", +", ",", " ".join(words).lower()).split():
-        match = _MODIFIER.fullmatch(word)
-        if not match or not (match[2] or match[3] or word == "clamp"):
+    text, at = tight(" ".join(words).lower()), 0
+    while at < len(text):
+        if not (match := _MODIFIER.match(text, at)):
             return None
-        found[match[1]] = [int(bit) for bit in match[3].split(",")] if match[3] else int(match[2] or 1)
+        name, number, bits = match.groups()
+        if name in found:
+            raise TileryError(f"{name} is given twice; write each modifier once")
+        found[name], at = [int(bit) for bit in bits.split(",")] if bits else integer(number or "1"), match.end()
     return found

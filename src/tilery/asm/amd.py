@@ -7,11 +7,10 @@ from functools import cache
 from tilery.asm import amd_operands
 from tilery.asm.amd_forms import CDNA, RDNA, SCALED, Field, Form, form
 from tilery.asm.amd_operands import VECTOR, Operand, Slot, register_name
-from tilery.asm.syntax import Line, Piece, Statement, check_count, integer, tight
-from tilery.catalog import Instruction, Support, Target, instructions, lookup, named_target, support
+from tilery.asm.syntax import Line, Piece, Record, Statement, check_count, integer, tight
+from tilery.catalog import Instruction, Target, instructions, lookup, named_target, support
 from tilery.errors import TileryError
 
-Record = Instruction | Support
 _WORD = re.compile(r"(?:\[[^\]]*\]|\s*:\s*|[^\s\[:])+")
 _FIRST_OPERAND = re.compile(r"[^\s\[]*(\s*\[[^\]]*\])?")
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilery.asm.amd_operands import Slot
+from tilery.asm.syntax import Record
 from tilery.catalog import Instruction, Support, Target
 from tilery.catalog.mfma import LOAD_SCALE
 from tilery.formats import f64
@@ -48,7 +49,7 @@ _FIELDS = {
 
 
 @lru_cache(maxsize=1024)
-def form(record: Instruction | Support, target: Target) -> Form:
+def form(record: Record, target: Target) -> Form:
     fields = {each.name: _FIELDS[each.name] for each in record.modifiers}
     if isinstance(record, Support):
         return _support(record, fields)
@@ -56,9 +57,8 @@ def form(record: Instruction | Support, target: Target) -> Form:
     opcode = record.encoding.opcode << 16
     if record.encoding.form == "VOP3P":
         slots = _slots(record, "vgpr", "vgpr")
-        if (
-            "rdna3" in target.features and target.wave == 32
-        ):  # LLVM spells these constants as f64, whatever the sums' type
+        if "rdna3" in target.features and target.wave == 32:
+            # LLVM spells these constants as f64, whatever the sums' type.
             slots = tuple(slot._replace(format=f64) for slot in slots)
         return Form(8, RDNA | opcode | _OP_SEL_HI | _THIRD_OP_SEL_HI, slots, fields)
     slots = _slots(record, "vgpr agpr", "agpr" if "cdna1" in target.features else "vgpr agpr")

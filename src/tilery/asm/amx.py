@@ -5,12 +5,11 @@ from functools import cache
 from itertools import combinations
 
 from tilery.asm import x86_addresses
-from tilery.asm.syntax import Line, Piece, Statement, check_count
-from tilery.catalog import Instruction, Support, Target, instructions, lookup, support
+from tilery.asm.syntax import Line, Piece, Record, Statement, check_count
+from tilery.catalog import Support, Target, instructions, lookup, support
 from tilery.catalog.amx import LATER
 from tilery.errors import TileryError
 
-Record = Instruction | Support
 _VEX, _MAP_0F38, _ADDRESS_32 = 0xC4, 2, 0x67
 
 

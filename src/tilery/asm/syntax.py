@@ -9,6 +9,7 @@ from tilery.catalog import Instruction, Support
 from tilery.errors import TileryError
 
 LONGEST_LINE = 400
+Record = Instruction | Support
 
 
 class Piece(NamedTuple):
@@ -36,7 +37,7 @@ class Line(NamedTuple):
 
 
 class Statement(NamedTuple):
-    record: Instruction | Support
+    record: Record
     operands: dict[str, str]  # each operand's name, and its text
     data: bytes
 

@@ -15,7 +15,7 @@ _NO_INDEX = ("riz", "eiz")  # as objdump spells an index of zero
 
 class Address(NamedTuple):
     base: int | None
-    indexer: int | None
+    indexer: int | None  # a tuple has an `index` already
     scale: int
     displacement: int
     narrow: bool  # in 32-bit registers
@@ -43,7 +43,7 @@ def read(piece: Piece, has_stride: bool) -> Address:
         factors = sorted((each.strip() for each in term.removeprefix("+").split("*")), key=lambda x: x[:1].isdigit())
         if (number := integer(term)) is not None:
             displacement += number - (1 << 64) * (number >> 63 == 1)  # objdump may print one as unsigned
-        elif factors[0] in _NO_INDEX and factors[1:] in ([], *([str(each)] for each in _SCALES)):
+        elif factors[0] in _NO_INDEX and factors[1:] in ([], ["1"], ["2"], ["4"], ["8"]):
             continue
         elif factors[0] not in (*_WIDE, *_NARROW) or len(factors) > 2:
             raise piece.error(f"{term.strip()!r} cannot be in an address, which is base + scale*index + a number")

@@ -1,7 +1,8 @@
 """Dot-product and matrix instructions of AArch64's Advanced SIMD."""
 
 from tilery.catalog.dot_products import dot_product, fused_multiply_add, whole_vectors
-from tilery.catalog.records import Fragment, Instruction, Intrinsic
+from tilery.catalog.operands import Fragment
+from tilery.catalog.records import Instruction, Intrinsic
 from tilery.formats import Format, bf16, f32, f64, i8, i16, i32, u8
 from tilery.layout import Layout
 

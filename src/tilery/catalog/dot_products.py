@@ -1,6 +1,7 @@
 """The layouts that every CPU's dot-product instructions share."""
 
-from tilery.catalog.records import Fragment, Instruction, Intrinsic
+from tilery.catalog.operands import Fragment
+from tilery.catalog.records import Instruction, Intrinsic
 from tilery.formats import Format
 from tilery.layout import Layout
 

@@ -6,12 +6,14 @@ from tilery.catalog.records import Instruction, k_axis
 
 
 def axis_names(record: Instruction, operand: str) -> list[str]:
-    """i, j and k count along M, N and K. s counts what is stored along K, where that is less than all of it."""
+    """i, j and k count along M, N and K. s counts what is stored along K, where that is less than all of it.
+
+    A third axis is the block, or on a CPU the partial sum.
+    """
     names = ["i", "j"] if operand in ("C", "D") else ["k", "j"] if k_axis(operand) == 0 else ["i", "k"]
     fragment = record.operands[operand]
-    return [*("s" if name == "k" and fragment.span > 1 else name for name in names), "block"][
-        : len(fragment.layout.shape)
-    ]
+    names = ["s" if name == "k" and fragment.span > 1 else name for name in names]
+    return [*names, "part" if record.along_k else "block"][: len(fragment.layout.shape)]
 
 
 def _digit(name: str, extent: int, unit: int, size: int, weight: int) -> str:

@@ -10,8 +10,6 @@ from tilery.catalog.operands import Cell, Fragment, cells
 from tilery.catalog.targets import TARGETS, Target
 from tilery.errors import TileryError, unknown
 
-__all__ = ["Effect", "Encoding", "Fragment", "Instruction", "Intrinsic", "Modifier", "Support"]
-
 # Each operand's field, and its name in vendors' manuals.
 OPERANDS = {"a": "A", "b": "B", "c": "C", "index": "index", "scale_a": "scale_A", "scale_b": "scale_B"}
 
