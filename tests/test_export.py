@@ -265,6 +265,7 @@ def test_a_name_that_c_cannot_have_is_refused(shell, tmp_path, name):
         (AWKWARD, " --a f16", "k.py:8: tl.apply"),
         (AWKWARD, " --emit c", "go together"),
         (AWKWARD, " --emit c --name k -o {}/k.py", "cannot write"),
+        (AWKWARD, ":überall -o {}/k.py", "is the input"),
     ],
 )
 def test_bad_files_and_options_are_refused(shell, tmp_path, source, options, message):

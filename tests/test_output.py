@@ -24,6 +24,7 @@ def command(line, **options):
     [
         "asm -o k.o",
         "explain tdpbssd --svg k.o",
+        "compile -m 1 -n 1 -k 1 --emit ir -o k.o",
         "compile -m 9 -n 99 -k 9 --emit c --name k",
     ],
 )
@@ -35,6 +36,15 @@ def test_a_full_disk_leaves_the_old_files(tmp_path, line):
     done = command(line, cwd=tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
     assert (done.returncode, done.stderr) == (2, "tilery: cannot write 'k.o': File too large\n")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == old
+
+
+def test_a_reader_that_has_gone_gives_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    for line in ("asm", "asm -o /dev/stdout", "explain tdpbssd --matrix A"):
+        done = command(line, stdout=writer)
+        assert (done.returncode, done.stderr) == (1, "")
+    os.close(writer)
 
 
 def test_a_link_a_mode_and_a_pipe_are_kept(tmp_path):

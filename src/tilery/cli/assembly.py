@@ -8,8 +8,8 @@ from typer import Argument, Option
 from tilery.api.instructions import disassemble, target_from
 from tilery.asm import assemble
 from tilery.cli.files import as_text, read, write
+from tilery.cli.options import TargetName
 
-TargetName = Annotated[str, Option("--target", metavar="NAME", help="A chip from `tilery targets`.")]
 File = Annotated[Path | None, Argument(help="Read this file instead of standard input.", show_default=False)]
 
 

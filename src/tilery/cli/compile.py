@@ -75,4 +75,4 @@ def compile(
     else:
         from tilery.cli.files import write
 
-        write(output, data)
+        write(output, data, None if kernel is None else kernels.split(kernel)[0])

@@ -6,7 +6,7 @@ from tilery.api import description, places
 from tilery.api import instructions as listing
 from tilery.catalog import Target
 from tilery.cli import common
-from tilery.cli.assembly import TargetName
+from tilery.cli.options import TargetName
 
 
 def instructions(target: TargetName = "host", as_json: common.Json = False) -> None:

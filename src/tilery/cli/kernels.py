@@ -13,10 +13,15 @@ from tilery.errors import TileryError, quoted, unknown
 LARGEST_FILE = 16 << 20
 
 
+def split(reference: str) -> tuple[Path, str]:
+    file, _, name = reference.rpartition(":") if ":" in Path(reference).name else (reference, "", "")
+    return Path(file), name
+
+
 def load(reference: str) -> Kernel:
     """The kernel's name may be left out if the file has only one."""
-    file, _, name = reference.rpartition(":") if ":" in Path(reference).name else (reference, "", "")
-    kernels = {key: value for key, value in vars(_run(Path(file))).items() if isinstance(value, Kernel)}
+    file, name = split(reference)
+    kernels = {key: value for key, value in vars(_run(file)).items() if isinstance(value, Kernel)}
     if not kernels:
         raise TileryError(f"{file} defines no kernel; decorate a function with @tilery.kernel(...)")
     if not name and len(kernels) == 1:
