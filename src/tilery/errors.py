@@ -13,7 +13,7 @@ EXTRAS = {
     "amd": ["ziglang>=0.14"],
     "nvidia": ["cuda-bindings>=12.8", "nvidia-cuda-nvcc>=13"],
     "torch": ["torch>=2.6"],
-    "checkpoints": ["gguf>=0.17", "safetensors>=0.5"],
+    "checkpoints": ["gguf>=0.18", "safetensors>=0.5"],
 }
 
 
