@@ -62,6 +62,29 @@ def linker():
 
 
 @pytest.fixture
+def gpu(request, monkeypatch, tmp_path, tmp_path_factory, linker):
+    """A stand-in for a GPU under PyTorch: a gfx942, unless the test names another chip."""
+    pytest.importorskip("torch")
+    monkeypatch.setenv("TILERY_CACHE_DIR", str(tmp_path))
+    if (chip := getattr(request, "param", "gfx942")).startswith("gfx"):
+        from mock_hip import MockHip
+
+        mock = MockHip(monkeypatch, chip)
+    else:
+        pytest.importorskip("cuda.bindings")
+        from mock_cuda import MockCuda, has_real_driver
+
+        if has_real_driver():
+            pytest.skip(
+                "a stand-in cannot share a process with NVIDIA's driver; `make check-nvidia` tests the real one"
+            )
+        mock = MockCuda(monkeypatch, int(chip[3:]), tmp_path_factory.getbasetemp())
+    yield mock
+    mock.restart()
+    assert mock.errors == []
+
+
+@pytest.fixture
 def shell(monkeypatch, capsys):
     """Run a `tilery` command line, for its exit status, its output and its errors."""
 

@@ -1,24 +1,24 @@
-"""A stand-in for an NVIDIA GPU under PyTorch. The real cuda-bindings calls it, and its launches run in the emulator."""
+"""A stand-in for NVIDIA's driver. The real cuda-bindings calls it."""
 
 import ctypes
 import re
 import subprocess
-import threading
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
-from types import SimpleNamespace
 
 import torch
-from mock_hip import MockGpu, OnGpu, _from
+from mock_gpu import MockGpu
 
-from tilery import codegen, emulator
+from tilery import codegen
 from tilery.codegen.tools import _linker
 from tilery.formats import tf32
 from tilery.ir.nvidia_rules import tensor_maps
 from tilery.runtime.host import real_host
 
-INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, LAUNCH_FAILED = 1, 201, 218, 719
-CONTEXT, PROCESSORS, SMALL_TENSOR_BIT = 0xC0 << 40, 2, 1 << 21
+INVALID_VALUE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE = 1, 201, 218, 400
+DEVICES, CONTEXTS = (100, 101), (0xC0 << 40, 0xC1 << 40)
+PROCESSORS, SMALL_TENSOR_BIT = 2, 1 << 21
+OLDEST_DRIVER = 12000  # it has no function, or version of one, that came later
 Out, Words, Longs = POINTER(c_size_t), POINTER(c_uint), POINTER(c_uint64)
 
 # cuda-bindings finds every other function through this one.
@@ -26,11 +26,12 @@ _LIBRARY = """
 @resolver = global ptr null
 define i32 @cuGetProcAddress_v2(ptr %name, ptr %found, i32 %version, i64 %flags, ptr %status) {
   %resolve = load ptr, ptr @resolver
-  %code = call i32 %resolve(ptr %name, ptr %found)
+  %code = call i32 %resolve(ptr %name, ptr %found, i32 %version)
   ret i32 %code
 }
 """
 _PROTOTYPES = {
+    "cuGetProcAddress": [c_char_p, POINTER(c_void_p), c_int, c_uint64, POINTER(c_int)],
     "cuInit": [c_uint],
     "cuDriverGetVersion": [POINTER(c_int)],
     "cuDeviceGet": [POINTER(c_int), c_int],
@@ -49,24 +50,16 @@ _PROTOTYPES = {
 
 @cache
 def _install(folder):
-    """Load a libcuda.so.1 whose functions go to `MockCuda.active`. It stays for the life of the process."""
+    """Load a libcuda.so.1 whose functions go to `MockGpu.active`. It stays for the life of the process."""
 
     def forward(name):
-        def call(*arguments):
-            mock = MockCuda.active
-            try:
-                return mock.failures.get(name) or getattr(mock, name)(*arguments) or 0
-            except Exception as error:  # ctypes would print it and go on
-                mock.errors.append(error)
-                return LAUNCH_FAILED
-
-        return CFUNCTYPE(c_int, *_PROTOTYPES[name])(call)
+        return CFUNCTYPE(c_int, *_PROTOTYPES[name])(lambda *arguments: MockGpu.active.call(name, *arguments))
 
     functions = {name.encode(): forward(name) for name in _PROTOTYPES}
 
-    @CFUNCTYPE(c_int, c_char_p, POINTER(c_void_p))
-    def resolve(name, found):
-        found[0] = ctypes.cast(functions.get(name), c_void_p)
+    @CFUNCTYPE(c_int, c_char_p, POINTER(c_void_p), c_int)
+    def resolve(name, found, version):
+        found[0] = ctypes.cast(functions.get(name) if version <= OLDEST_DRIVER else None, c_void_p)
         return 0
 
     (folder / "cuda.o").write_bytes(codegen.to_object(_LIBRARY, real_host()))
@@ -86,30 +79,19 @@ def has_real_driver():
 
 
 class MockCuda(MockGpu):
-    active = None
-
     def __init__(self, monkeypatch, capability, folder):
-        super().__init__(monkeypatch, f"sm_{capability}")
-        _install(folder)
-        MockCuda.active, self.failures, self.maps, self.grids, self.graph = self, {}, [], [], []
-        self._thread, self._allowed = threading.local(), {}
-        properties = SimpleNamespace(name="Mock", major=capability // 10, minor=capability % 10)
+        super().__init__(monkeypatch, f"sm_{capability}", {"major": capability // 10, "minor": capability % 10})
+        self._resolve, self.maps, self._allowed = _install(folder)[-1], [], {}
         monkeypatch.setattr(torch.version, "hip", None)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-
-    def _stand_in_for_hip(self, monkeypatch):
-        """There is none. The IR behind a module is found by its PTX."""
-        to_assembly = codegen.to_assembly
-
-        def assembly(text, target):
-            self._functions[ptx := to_assembly(text, target)] = self._texts[text]
-            return ptx
-
-        monkeypatch.setattr(codegen, "to_assembly", assembly)
 
     @property
     def contexts(self):
-        return vars(self._thread).setdefault("stack", [])
+        """A thread starts with none."""
+        return vars(self.thread).setdefault("contexts", [])
+
+    def cuGetProcAddress(self, name, found, version, flags, status):
+        assert flags == 0
+        status[0] = self._resolve(name, found, version)
 
     def cuInit(self, flags):
         assert flags == 0
@@ -118,16 +100,14 @@ class MockCuda(MockGpu):
         version[0] = 12080
 
     def cuDeviceGet(self, device, ordinal):
-        assert ordinal == OnGpu.device.index
-        device[0] = 100 + ordinal
+        device[0] = DEVICES[ordinal]
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        assert (attribute, device) == (16, 101)
+        assert attribute == 16 and device in DEVICES
         value[0] = PROCESSORS
 
     def cuDevicePrimaryCtxRetain(self, context, device):
-        assert device == 101
-        context[0] = CONTEXT
+        context[0] = CONTEXTS[DEVICES.index(device)]
 
     def cuCtxGetCurrent(self, context):
         context[0] = (0, *self.contexts)[-1]
@@ -139,65 +119,58 @@ class MockCuda(MockGpu):
         context[0] = self.contexts.pop()
 
     def cuModuleLoadDataEx(self, module, image, count, options, values):
-        if self.contexts[-1:] != [CONTEXT]:
+        if not self.contexts:
             return INVALID_CONTEXT
         ptx, given = image.decode().partition("\n")[2], dict(zip(options[:count], values[:count], strict=True))
         version, own = re.search(r"\.target sm_(\d+)(a?)", ptx).groups()
-        if int(version) > int(self.chip[3:]) or (own and version != self.chip[3:]) or self.failure:
+        if int(version) > int(self.chip[3:]) or (own and version != self.chip[3:]):
             ctypes.memmove(given[5], said := b"ptxas fatal: not for this chip\0", min(len(said), given[6]))
             return INVALID_PTX
-        self.modules.append(ptx)
-        module[0] = len(self.modules) << 40
-        return 0
+        module[0] = self.add_module(ptx, CONTEXTS.index(self.contexts[-1]))
 
     def cuModuleGetFunction(self, function, module, name):
-        assert f".entry {name.decode()}(" in self.modules[(module >> 40) - 1]
+        assert f".entry {name.decode()}(" in self.module(module)[0]
         function[0] = module
 
     def cuFuncSetAttribute(self, function, attribute, value):
         assert attribute == 8
+        if value > self.module(function)[1].target.scratch_bytes:
+            return INVALID_VALUE
         self._allowed[function] = value
 
     def cuTensorMapEncodeTiled(self, made, type, rank, address, shape, strides, box, steps, *modes):
-        """It refuses what cuda.h says that the driver does. The map's first word then numbers its arguments."""
+        """It refuses what cuda.h forbids. The map's first word then numbers its arguments."""
         size, (interleave, swizzle, _, fill) = {0: 1, 1: 2, 2: 4, 11: 4}[type], modes
         shape, strides, box, row = shape[:rank], strides[: rank - 1], box[:rank], box[0] * size
         assert (steps[:rank], interleave, fill) == ([1] * rank, 0, 0)
-        if any(each % 16 for each in (address, *strides, row)) or max(box) > 256 or (swizzle and row > 16 << swizzle):
+        if not self.contexts:
+            return INVALID_CONTEXT
+        rules = (
+            ctypes.addressof(made.contents) % 64 == 0 and 0 < rank <= 5,
+            not any(each % 16 for each in (address, *strides, row)),
+            all(0 < each <= 1 << 32 for each in shape) and all(each < 1 << 40 for each in strides),
+            all(0 < each <= 256 for each in box) and (not swizzle or row <= 16 << swizzle),
+        )
+        if not all(rules):
             return INVALID_VALUE
         self.maps.append((address, size, type == 11, *map(tuple, (shape, strides, box)), swizzle and 16 << swizzle))
         made[0], made[1] = len(self.maps) - 1, SMALL_TENSOR_BIT
-        return 0
 
     def cuLaunchKernel(self, handle, programs, *rest):
         *others, shared, stream, parameters, extra = rest
-        ptx = self.modules[(handle >> 40) - 1]
-        function, threads = self._functions[ptx], int(re.search(r"\.reqntid (\d+)", ptx)[1])
-        assert (others, bool(extra), self.contexts[-1]) == ([1, 1, threads, 1, 1], False, CONTEXT)
-        assert shared == function.scratch_bytes * (".extern .shared" in ptx) <= self._allowed.get(handle, 48 << 10)
+        ptx, function, home = self.module(handle)
+        assert (others, bool(extra)) == ([1, 1, int(re.search(r"\.reqntid (\d+)", ptx)[1]), 1, 1], False)
+        assert shared == function.scratch_bytes * (".extern .shared" in ptx)
+        if self.contexts[-1:] != [CONTEXTS[home]]:
+            return INVALID_HANDLE
+        if not 0 < programs < 1 << 31 or shared > self._allowed.get(handle, 48 << 10):
+            return INVALID_VALUE
         declared = re.findall(r"^\t\.param .*?(32|64|b8) (?:\.ptr .* )?\w+(?:\[128\])?,?$", ptx, re.MULTILINE)
         sizes = [{"32": 4, "64": 8, "b8": 16}[each] for each in declared]
         values = [int.from_bytes(ctypes.string_at(parameters[at], size), "little") for at, size in enumerate(sizes)]
         own = len(function.param_names)
         for value, (at, map) in zip(values[own:], tensor_maps(function), strict=True):
             assert self.maps[value % (1 << 64)] == (values[at], map.format.bytes, map.format is tf32, *map[1:])
-            assert bool(value >> 64) == (len(_from(values[at])) >= 1 << 17)
-        self.launches.append(stream)
-        self.grids.append(programs)
-        self.graph.append((function, values[:own], programs))
-        if not self.capturing:
-            self.replay()
-            self.graph.clear()
-
-    def replay(self):
-        for function, values, programs in self.graph:
-            named, buffers = dict(zip(function.param_names, values, strict=True)), {}
-            for name, param in zip(function.param_names, function.body.params, strict=True):
-                if param.type.format.kind == "pointer":
-                    role = "inout" if name in ("out", "workspace", "d") else "input"
-                    buffers[name] = emulator.Buffer(_from(named[name]), role)
-            self.run(function, named | buffers, programs)
-            if self.miscalculates:
-                ctypes.memset(named.get("out") or named["d"], 0xFF, 4)
-
-    run = staticmethod(emulator.run)
+            whole, before = self.memory(values[at], home)
+            assert bool(value >> 64) == (len(whole) - before >= 1 << 17)
+        self.enqueue(handle, programs, stream, values[:own])

@@ -1,21 +1,26 @@
-"""A stand-in for an AMD GPU under PyTorch: HIP's library as C callbacks, whose launches run in the emulator."""
+"""A stand-in for HIP's library, as C callbacks."""
 
 import ctypes
 import io
-from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_void_p
+from functools import partial
 from types import SimpleNamespace
 
 import msgpack
-import numpy as np
 import torch
 from elftools.elf.elffile import ELFFile
+from mock_gpu import LAUNCH_FAILED, MockGpu
 
-from tilery import codegen, emulator
-from tilery.runtime import device, hip
+from tilery.runtime import hip
 
-NO_BINARY, NOT_FOUND, LAUNCH_FAILURE = 209, 500, 719
-MEANINGS = {NO_BINARY: b"no kernel image is available", NOT_FOUND: b"not found", LAUNCH_FAILURE: b"launch failure"}
+INVALID_VALUE, INVALID_DEVICE, NO_BINARY, NOT_FOUND = 1, 101, 209, 500
+Handle = POINTER(c_void_p)
+_PROTOTYPES = {
+    "hipRuntimeGetVersion": [POINTER(c_int)],
+    "hipModuleLoadData": [Handle, c_void_p],
+    "hipModuleGetFunction": [Handle, c_void_p, c_char_p],
+    "hipModuleLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, Handle, Handle],
+}
 
 
 def metadata(binary):
@@ -27,128 +32,58 @@ def metadata(binary):
     return kernel | {"target": whole["amdhsa.target"]}
 
 
-class OnGpu(torch.Tensor):
-    """Host memory that says it is on a GPU."""
-
-    is_cuda, is_cpu, device = True, False, torch.device("cuda", 1)
-    storages = {}  # noqa: RUF012 - every allocation, by address
-
-    def data_ptr(self):
-        storage = self.untyped_storage()
-        OnGpu.storages[storage.data_ptr()] = storage
-        return super().data_ptr()
-
-    def cpu(self):
-        return self.as_subclass(torch.Tensor).clone()
-
-    def record_stream(self, stream):
-        pass
-
-
-def _from(address):
-    """The bytes from `address` to the end of its allocation."""
-    ends = (start + each.nbytes() for start, each in OnGpu.storages.items() if 0 <= address - start < each.nbytes())
-    return np.ctypeslib.as_array((ctypes.c_uint8 * (next(ends) - address)).from_address(address))
-
-
-class MockGpu:
+class MockHip(MockGpu):
     def __init__(self, monkeypatch, chip):
-        self.chip, self.stream, self.capturing, self.current = chip, 0, False, None
-        self.failure, self.miscalculates = 0, False
-        self.modules, self.launches, self.errors = [], [], []
-        self._functions = {}  # the IR behind each code object
-        self._watch_the_compiler(monkeypatch)
-        self._stand_in_for_hip(monkeypatch)
-        self._stand_in_for_pytorch(monkeypatch)
-
-    def _watch_the_compiler(self, monkeypatch):
-        to_llvm, to_binary, texts = codegen.to_llvm, codegen.to_binary, {}
-        self._texts = texts
-
-        def llvm(function):
-            texts[text := to_llvm(function)] = function
-            return text
-
-        def binary(text, target):
-            self._functions[code := to_binary(text, target)] = texts[text]
-            return code
-
-        monkeypatch.setattr(codegen, "to_llvm", llvm)
-        monkeypatch.setattr(codegen, "to_binary", binary)
-
-    def _stand_in_for_hip(self, monkeypatch):
-        def exported(function, *types):
-            def guarded(*arguments):
-                try:
-                    return function(*arguments) or 0
-                except Exception as error:  # ctypes would print it and go on
-                    self.errors.append(error)
-                    return LAUNCH_FAILURE
-
-            self._callbacks.append(callback := CFUNCTYPE(c_int, *types)(guarded))
-            return CFUNCTYPE(c_int)(ctypes.cast(callback, c_void_p).value)  # with no prototype, as dlsym gives it
-
-        self._callbacks, handle = [], POINTER(c_void_p)
+        super().__init__(monkeypatch, chip, {"gcnArchName": f"{chip}:sramecc+:xnack-"})
+        self.last_error = 0
+        self._callbacks = {name: CFUNCTYPE(c_int, *x)(partial(self.call, name)) for name, x in _PROTOTYPES.items()}
+        # With no prototypes, as dlsym gives them.
+        functions = {name: CFUNCTYPE(c_int)(ctypes.cast(x, c_void_p).value) for name, x in self._callbacks.items()}
         library = SimpleNamespace(
-            hipRuntimeGetVersion=exported(lambda number: number.__setitem__(0, 70000000), POINTER(c_int)),
-            hipModuleLoadData=exported(self._load, handle, c_void_p),
-            hipModuleGetFunction=exported(self._find, handle, c_void_p, c_char_p),
-            hipModuleLaunchKernel=exported(self._launch, c_void_p, *[c_uint] * 7, c_void_p, handle, handle),
-            hipGetErrorString=lambda code: MEANINGS[code],
+            **functions,
+            hipGetErrorString=lambda code: b"launch failure" if code == LAUNCH_FAILED else b"another failure",
+            hipGetLastError=lambda: setattr(self, "last_error", 0),
         )
-        monkeypatch.setattr(hip, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": lambda _: library}))
+        libraries = {torch._C.__file__: library}
+        monkeypatch.setattr(hip, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": libraries.get}))
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+
+    def restart(self):
+        super().restart()
         hip._library.cache_clear()
 
-    def _stand_in_for_pytorch(self, monkeypatch):
-        @contextmanager
-        def current(place):
-            before, self.current = self.current, place
-            try:
-                yield
-            finally:
-                self.current = before
+    def call(self, name, *arguments):
+        """An error stays until someone asks for it, as PyTorch does after each of its own launches."""
+        code = super().call(name, *arguments)
+        self.last_error = code or self.last_error
+        return code
 
-        properties = SimpleNamespace(name="Mock", gcnArchName=f"{self.chip}:sramecc+:xnack-")
-        monkeypatch.setattr(torch.version, "hip", "7.0")
-        monkeypatch.setattr(torch.cuda, "device", current)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=self.stream))
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
-        monkeypatch.setattr(device, "_devices", {})
-        monkeypatch.setattr(OnGpu, "storages", {})
+    def hipRuntimeGetVersion(self, number):
+        number[0] = 70000000
 
-    def _load(self, module, image):
+    def hipModuleLoadData(self, module, image):
         """As HIP does, this finds the image's length from its section headers."""
         header = ctypes.string_at(image, 64)
         table, size, count = (int.from_bytes(header[at:end], "little") for at, end in ((40, 48), (58, 60), (60, 62)))
         code = ctypes.string_at(image, table + size * count)
-        assert self.current == OnGpu.device
         if ELFFile(io.BytesIO(code))["e_type"] != "ET_DYN" or not metadata(code)["target"].endswith(self.chip):
             return NO_BINARY
-        self.modules.append(code)
-        module[0] = len(self.modules) << 40  # more than an int holds
+        module[0] = self.add_module(code, self.current)
 
-    def _find(self, function, module, name):
-        if name.decode() != metadata(self.modules[(module >> 40) - 1])[".name"]:
+    def hipModuleGetFunction(self, function, module, name):
+        if name.decode() != metadata(self.module(module)[0])[".name"]:
             return NOT_FOUND
         function[0] = module
 
-    def _launch(self, handle, *rest):
-        programs, *others, shared, stream, parameters, extra = rest
-        code = self.modules[(handle >> 40) - 1]
-        kernel, function = metadata(code), self._functions[code]
+    def hipModuleLaunchKernel(self, handle, programs, *rest):
+        *others, shared, stream, parameters, extra = rest
+        code, _, home = self.module(handle)
+        kernel = metadata(code)
         assert (others, shared, bool(extra)) == ([1, 1, kernel[".max_flat_workgroup_size"], 1, 1], 0, False)
-        assert self.current == OnGpu.device
-        if self.failure:
-            return self.failure
-        arguments = []
-        for at, argument in enumerate(kernel[".args"]):
-            value = int.from_bytes(ctypes.string_at(parameters[at], argument[".size"]), "little")
-            if argument[".value_kind"] == "global_buffer":
-                is_written = function.param_names[at] in ("out", "workspace")
-                value = emulator.Buffer(_from(value), "inout" if is_written else "input")
-            arguments.append(value)
-        emulator.run(function, arguments, programs)
-        if self.miscalculates:
-            ctypes.memset(c_void_p.from_address(parameters[2]).value, 0xFF, 4)
-        self.launches.append(stream or 0)
+        if home != self.current:
+            return INVALID_DEVICE
+        if not 0 < programs * others[2] < 1 << 32:
+            return INVALID_VALUE
+        sizes = [each[".size"] for each in kernel[".args"]]
+        values = [int.from_bytes(ctypes.string_at(parameters[at], size), "little") for at, size in enumerate(sizes)]
+        self.enqueue(handle, programs, stream, values)

@@ -13,11 +13,9 @@ from tilery.api.tuning import matmul, search
 from tilery.cli import searches
 
 torch = pytest.importorskip("torch")
-from mock_hip import OnGpu  # noqa: E402
-from test_amd_launch import gpu  # noqa: E402, F401
-from test_amd_launch import on_gpu as moved  # noqa: E402
+from mock_gpu import OnGpu  # noqa: E402
+from mock_gpu import on_gpu as moved  # noqa: E402
 
-# ruff: noqa: F811 - the fixture is imported
 ARRAYS = [random(shape, np.float16) for shape in ((3, 40), (50, 40), (50, 40))]
 
 

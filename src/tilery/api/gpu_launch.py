@@ -51,7 +51,9 @@ class Launcher:
             self._kernel.launch(programs, self._threads, stream, arguments)
 
 
+@cache
 def trusted_launcher(device: Device, chosen: Plan) -> Launcher:
+    """A module is never unloaded, so calls that differ only in what the kernel cannot see must share one."""
     _require_known_answer(device, family(chosen))
     return Launcher(device, chosen)
 
@@ -114,7 +116,7 @@ def _sample(
             for level, count in zip(format.levels, counts, strict=True)
         ]
         parts, form = Parts(stored.view(np.uint8), levels), GpuForm.of(format, shape, is_left)
-        memory = GpuQuantized(form, lambda *_: parts).memory
+        memory = GpuQuantized(form, lambda _, at: Parts(parts.codes[:, at], [each[:, at] for each in levels])).memory
         return form.array(), form, memory, plane_codec.values(parts, format).astype(np.float64)
     stored = np.ascontiguousarray(stored.T).T if storage.order == "rows" else stored
     strides = stored.strides[::-1] if is_left else stored.strides

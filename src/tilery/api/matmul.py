@@ -63,7 +63,12 @@ def matmul(
         if emulate is not None or schedule is not None:
             raise TileryError("a graph that PyTorch records cannot hold emulate or schedule; call matmul outside it")
         return traced_matmul(a, b, bias, activation, out, out_dtype, precision)
-    elif emulate is None and (getattr(a, "is_cuda", False) or getattr(b, "is_cuda", False) or is_on_gpu(a)):
+    elif emulate is None and (
+        getattr(a, "is_cuda", False)
+        or getattr(b, "is_cuda", False)
+        or is_on_gpu(a)
+        or (isinstance(a, Prepared) and (is_on_gpu(b) or getattr(out, "is_cuda", False)))
+    ):
         from tilery.api.on_gpu import matmul_on_gpu
 
         return matmul_on_gpu(a, b, bias, activation, out, out_dtype, precision, schedule)

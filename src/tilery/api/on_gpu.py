@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from importlib import import_module
 from math import gcd
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +12,7 @@ from tilery.api.call import Call, prepare
 from tilery.api.gpu_launch import Launcher, trusted_launcher
 from tilery.api.gpu_operands import GpuQuantized, for_gpu
 from tilery.api.tuning import winners
-from tilery.errors import TileryError, missing_extra
+from tilery.errors import TileryError
 from tilery.formats import element
 from tilery.kernels.choice import plan
 from tilery.kernels.problem import Problem
@@ -44,11 +43,15 @@ class GpuCall(Call):
 def matmul_on_gpu(
     a: Any, b: Any, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: str, schedule: Any
 ) -> Any:
-    a, b, bias = (_as_tensor(*each) for each in (("a", a), ("b", b), ("bias", bias)))
-    device = device_of(a if arrays.is_tensor(a) and a.is_cuda else b)
+    given = {"a": a, "b": b, "bias": bias, "out": out if out is None else arrays.require_writable(out)}
+    borrowed = [name for name, each in given.items() if dlpack.is_on_gpu(each)]
+    on_gpu = (each for name, each in given.items() if name in borrowed or getattr(each, "is_cuda", False))
+    device = device_of(next(on_gpu))
     with device.current():
-        given = {"a": a, "b": b, "bias": bias, "out": out if out is None else arrays.require_writable(out)}
-        signatures, addresses, _owners = zip(*(inspect_on(device, *each) for each in given.items()), strict=True)
+        signatures, addresses, _owners = zip(
+            *(device.borrow(x, name) if name in borrowed else inspect_on(device, name, x) for name, x in given.items()),
+            strict=True,
+        )
         call = prepare(
             *signatures,
             options.activation_from(activation),
@@ -59,27 +62,21 @@ def matmul_on_gpu(
             1,
             GpuCall,
         )
-        a, b, bias, target = addresses
-        if out is not None and not call.overlaps(target, a, b, bias):
-            call.run(device, a, b, target, bias)
-            arrays.note_written(out)
-            return out
-        call = call if out is None else call.into_new
-        result = device.empty(call.result.shape, call.result.format)
-        call.run(device, a, b, result.data_ptr(), bias)
-        return result if out is None else out.copy_(result)
+        result = _run(device, call, out, *addresses)
+        if borrowed and not device.is_capturing():
+            device.stream().synchronize()  # their library knows nothing of this stream, and may reuse their memory
+        return result
 
 
-def _as_tensor(name: str, operand: Any) -> Any:
-    """PyTorch takes over a DLPack array with no copy, and has its producer order it before the current stream."""
-    if not dlpack.is_on_gpu(operand):
-        return operand
-    try:
-        return import_module("torch").from_dlpack(operand)
-    except ImportError:
-        raise missing_extra("PyTorch, which holds results on a GPU,", "torch") from None
-    except (AssertionError, BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise TileryError(f"{name} could not be read through DLPack: {error}") from None
+def _run(device: Device, call: Call, out: Any, a: int, b: int, bias: int, address: int) -> Any:
+    if out is not None and not call.overlaps(address, a, b, bias):
+        call.run(device, a, b, address, bias)
+        arrays.note_written(out)
+        return out
+    call = call if out is None else call.into_new
+    result = device.empty(call.result.shape, call.result.format)
+    call.run(device, a, b, result.data_ptr(), bias)
+    return result if out is None else out.copy_(result)
 
 
 def inspect_on(device: Device, name: str, operand: Any) -> tuple[Signature | None, int, object]:

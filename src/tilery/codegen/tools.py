@@ -28,14 +28,15 @@ def run_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
 def _in_wheel(package: str, pattern: str) -> str | None:
     spec = find_spec(package)
     folders = (spec and spec.submodule_search_locations) or []
-    return next((str(path) for folder in folders for path in Path(folder).glob(pattern)), None)
+    return next((str(path) for folder in folders for path in sorted(Path(folder).glob(pattern))), None)
 
 
 def _linker() -> list[str]:
-    if found := shutil.which("ld.lld") or shutil.which("ld.lld", path="/opt/rocm/llvm/bin"):
-        return [found]
+    """The one on PATH comes last: it may be too old for these code objects, and installing the extra must cure that."""
     if found := _in_wheel("ziglang", "zig"):
         return [found, "ld.lld"]
+    if found := shutil.which("ld.lld", path="/opt/rocm/llvm/bin") or shutil.which("ld.lld"):
+        return [found]
     raise missing_extra("ld.lld, which links AMD code objects,", "amd")
 
 
@@ -49,9 +50,16 @@ def _run(command: list[str], source: bytes, name: str) -> tuple[bytes, str]:
     import subprocess
     import tempfile
 
-    with tempfile.TemporaryDirectory(prefix="tilery-") as folder:
-        Path(folder, name).write_bytes(source)
-        done = subprocess.run([*command, name, "-o", "out"], cwd=folder, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise TileryError(f"{Path(command[0]).name} failed: {done.stderr.strip()}")
-        return Path(folder, "out").read_bytes(), done.stderr
+    tool = Path(command[0]).name
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilery-") as folder:
+            Path(folder, name).write_bytes(source)
+            done = subprocess.run([*command, name, "-o", "out"], cwd=folder, capture_output=True, check=False)
+            log = done.stderr.decode(errors="replace")
+            if done.returncode:
+                raise TileryError(f"{tool} failed with status {done.returncode}: {log.strip()}")
+            return Path(folder, "out").read_bytes(), log
+    except OSError as error:
+        raise TileryError(
+            f"{tool} could not be run: {error}; it needs a folder with room, which TMPDIR names"
+        ) from None

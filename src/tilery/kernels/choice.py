@@ -16,6 +16,7 @@ from tilery.kernels.hopper import matmul as hopper_matmul
 from tilery.kernels.hopper import recipe as hopper
 from tilery.kernels.problem import Problem, Storage
 from tilery.kernels.selection import Engine
+from tilery.lang import round_up
 
 Plan = staged.Plan | hopper.Recipe
 
@@ -60,17 +61,17 @@ class Family(NamedTuple):
 
 
 def family(plan: Plan) -> Family:
-    """On NVIDIA the tiling and the alignment choose between whole ways of moving data, so they count too."""
+    """The tiling counts too: it chooses between whole ways of moving data, and of keeping the sums."""
     problem, alignment = plan.problem, 16
     if isinstance(plan, hopper.Recipe):
         instruction, across = plan.instruction, [plan.a.transposed, plan.b.transposed]
         counts, sizes = plan.counts, (136, 264, 800)
     else:
-        instruction, across = plan.tiling.engine.instruction, [each.step is not None for each in plan.sources]
-        counts, sizes = {}, (72, 136, 800)
-        if plan.tiling.target.architecture == "nvidia":
-            counts, sizes = plan.tiling.counts | {"split_k": min(plan.tiling.split_k, 2)}, (72, 136, 2336)
-            alignment = 16 if plan.tiling.engine.copies else 8
+        tiling, (rows, columns) = plan.tiling, plan.tiling.block
+        instruction, across = tiling.engine.instruction, [each.step is not None for each in plan.sources]
+        counts = tiling.counts | {"split_k": min(tiling.split_k, 2)}
+        sizes = rows + 8, columns + 8, round_up(tiling.depth * (tiling.stages + 1) * counts["split_k"], 32) + 32
+        alignment = 8 if "sm_80" in tiling.target.features and not tiling.engine.copies else 16
     a, b = (
         Storage(matrix.format, "columns" if is_across else "rows", None, matrix.coding)
         for matrix, is_across in zip((problem.a, problem.b), across, strict=True)

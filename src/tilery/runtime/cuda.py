@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Callable, Sequence
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tilery.ir.nvidia_rules import TensorMap, tensor_maps
 
 _HEADING = b"// launch "
 _MAP_BYTES, _LOG_BYTES = 128, 4096
+_MAPS_SINCE = 12000  # as CUDA numbers its versions
 _OLDEST, _PORTABLE = 75, "sm_89"  # the newest target whose PTX every later chip runs, within its shared memory
 _ADVICE = {
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "this kernel's instructions need a newer driver",
@@ -43,7 +45,7 @@ def _checked(name: str, returned: Sequence[Any], log: Callable[[], str] = str) -
     if returned[0]:
         said = (f"{name} failed with {returned[0].name}", _ADVICE.get(returned[0].name), log())
         raise TileryError("; ".join(filter(None, said)))
-    return returned[-1]
+    return returned[1] if len(returned) > 1 else None
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -74,13 +76,16 @@ class _Map(NamedTuple):
     strides: list[int]
     box: list[int]
     swizzle: str
+    span: int  # bytes
 
     @staticmethod
     def of(parameter: int, map: TensorMap) -> _Map:
         # Only tf32 is converted on the way. Anything else is moved as bits.
         type = "TFLOAT32" if map.format is tf32 else f"UINT{map.format.bits}"
         swizzle = f"{map.swizzle}B" if map.swizzle else "NONE"
-        return _Map(parameter, type, list(map.shape), list(map.strides), list(map.box), swizzle)
+        steps = zip(map.shape, (map.format.bytes, *map.strides), strict=True)
+        span = map.format.bytes + sum((size - 1) * step for size, step in steps)
+        return _Map(parameter, type, list(map.shape), list(map.strides), list(map.box), swizzle, span)
 
 
 def image(function: Function) -> bytes:
@@ -94,29 +99,29 @@ def image(function: Function) -> bytes:
     return _HEADING + f"{json.dumps(launch)}\n{ptx}".encode()
 
 
-def _encoder(map: _Map) -> Callable[[int], bytes]:
-    driver = _driver()
-    before = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{map.type}"), len(map.shape)
-    after = (
-        [*(driver.cuuint64_t(each) for each in map.shape)],
-        [*(driver.cuuint64_t(each) for each in map.strides or [0])],  # it may not be null, even if it is not read
-        [*(driver.cuuint32_t(each) for each in map.box)],
-        [driver.cuuint32_t(1)] * len(map.shape),
+def _encoder(map: _Map) -> Callable[[int, int], None]:
+    """A function that writes the map at one address, for a tensor at another.
+
+    The driver wants a map aligned to 64 bytes. Those that cuda-bindings makes are not, so this goes around it.
+    """
+    driver, rank = _driver(), len(map.shape)
+    prototype = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
+    function = prototype(int(_call("cuGetProcAddress", b"cuTensorMapEncodeTiled", _MAPS_SINCE, 0)))
+    type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{map.type}")
+    rest = (
+        *((c_uint64 * rank)(*each) for each in (map.shape, map.strides)),
+        *((c_uint32 * rank)(*each) for each in (map.box, [1] * rank)),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{map.swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    size = 4 if map.type == "TFLOAT32" else int(map.type.removeprefix("UINT")) // 8
-    span = size * map.shape[0] + sum((each - 1) * step for each, step in zip(map.shape[1:], map.strides, strict=True))
     # Drivers up to 13.1 may set a bit that is wrong for tensors below 128 KiB. CUTLASS clears it, and so does this.
-    clears = span < 1 << 17 and version() <= 13010
+    wrong_bit = (map.span < 1 << 17 and version() <= 13010) << 21
 
-    @lru_cache(maxsize=256)
-    def encode(address: int) -> bytes:
-        made = _call("cuTensorMapEncodeTiled", *before, address, *after)
-        bits = int.from_bytes(ctypes.string_at(made.getPtr(), _MAP_BYTES), "little")
-        return (bits & ~(clears << 64 + 21)).to_bytes(_MAP_BYTES, "little")
+    def encode(to: int, tensor: int) -> None:
+        _checked("cuTensorMapEncodeTiled", [driver.CUresult(function(to, type, rank, tensor, *rest))])
+        c_uint64.from_address(to + 8).value &= ~wrong_bit
 
     return encode
 
@@ -159,14 +164,15 @@ class Kernel:
 
     def _lay_out(self, arguments: tuple[int, ...]) -> tuple[int, object]:
         """The address of the parameters' pointers, and its owner. It never changes, so threads share it."""
-        maps = b"".join(encode(arguments[at]) for at, encode in self._encoders)
         words = b"".join(each.to_bytes(8, "little", signed=each < 0) for each in arguments)
-        values = ctypes.create_string_buffer(len(maps) + len(words) + _MAP_BYTES)
-        first = -(-ctypes.addressof(values) // _MAP_BYTES) * _MAP_BYTES
-        ctypes.memmove(first, maps + words, len(maps) + len(words))
-        rest = first + len(maps)
+        values = ctypes.create_string_buffer((len(self._encoders) + 1) * _MAP_BYTES + len(words))
+        first = rest = -(-ctypes.addressof(values) // _MAP_BYTES) * _MAP_BYTES
+        for parameter, encode in self._encoders:
+            encode(rest, arguments[parameter])
+            rest += _MAP_BYTES
+        ctypes.memmove(rest, words, len(words))
         places = *range(rest, rest + len(words), 8), *range(first, rest, _MAP_BYTES)
-        pointers = (ctypes.c_void_p * len(places))(*places)
+        pointers = (c_void_p * len(places))(*places)
         return ctypes.addressof(pointers), (pointers, values)
 
     def launch(self, programs: int, threads: int, stream: int, arguments: Sequence[int]) -> None:

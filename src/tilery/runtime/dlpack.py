@@ -7,7 +7,10 @@ from typing import Any
 from tilery import formats
 from tilery.errors import TileryError
 
-_CPU, _GPUS = 1, (2, 10)  # CUDA and ROCm
+CUDA, ROCM = 2, 10  # kinds of device
+_ON_HOST = 1, 3, 11  # plain memory, and that which CUDA or ROCm has pinned
+CUDA_DEFAULT_STREAM = 1  # the protocol forbids 0 there, though on ROCm that is its number
+_REFUSALS = AssertionError, BufferError, RuntimeError, TypeError, ValueError
 _FORMATS = {
     **{(0, bits): format for bits, format in formats.SIGNED.items()},
     **{(1, bits): format for bits, format in formats.UNSIGNED.items()},
@@ -42,28 +45,40 @@ def is_on_gpu(value: Any) -> bool:
     """Whether it is another library's array on a GPU. PyTorch's own say so themselves."""
     if hasattr(value, "is_cuda") or not hasattr(value, "__dlpack_device__"):
         return False
-    return value.__dlpack_device__()[0] in _GPUS
+    try:
+        return value.__dlpack_device__()[0] in (CUDA, ROCM)
+    except _REFUSALS:  # as for an array that is spread over devices; `inspect` will say so
+        return False
 
 
-def inspect(value: Any, name: str) -> tuple[tuple[Any, ...], int, object]:
-    """The signature, address and owner. The capsule is left unconsumed, so dropping it releases the memory."""
+def inspect(
+    value: Any, name: str, gpu: tuple[int, int] | None = None, stream: int | None = None
+) -> tuple[tuple[Any, ...], int, object]:
+    """The signature, address and owner of an array on the host, or on a `gpu` of this kind and number.
+
+    The capsule is left unconsumed, so dropping it releases the memory.
+    """
+    options = {"stream": stream} if gpu else {}
     try:
         try:
-            capsule = value.__dlpack__(max_version=(1, 1))
+            capsule = value.__dlpack__(max_version=(1, 1), **options)
         except TypeError:  # a producer from before DLPack 1.0
-            capsule = value.__dlpack__()
+            capsule = value.__dlpack__(**options)
         versioned = _name_of(capsule) == b"dltensor_versioned"
         start = _open(capsule, b"dltensor_versioned" if versioned else b"dltensor")
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except _REFUSALS as error:
         raise TileryError(f"{name} could not be read through DLPack: {error}") from None
     if versioned and (major := ctypes.c_uint32.from_address(start).value) != 1:
         raise TileryError(f"{name} uses DLPack {major}, but Tilery reads version 1")
     tensor = _Tensor.from_address(start + 32 * versioned)
-    if tensor.device != _CPU:
-        raise TileryError(f"{name} is on DLPack device type {tensor.device}, where this needs it on the CPU")
+    place, address = (tensor.device, tensor.device_id), tensor.data + tensor.byte_offset
+    if place != gpu if gpu else tensor.device not in _ON_HOST:
+        raise TileryError(f"{name} is on DLPack device {place}, where this needs it on {gpu or 'the CPU'}")
     format = _FORMATS.get((tensor.code, tensor.bits))
     if format is None or tensor.lanes != 1:
         raise TileryError(f"{name} has DLPack type code {tensor.code} of {tensor.bits} bits; convert it to float32")
+    if gpu and address % format.bytes:
+        raise TileryError(f"{name}'s elements are not aligned to their size, as a GPU needs; pass a copy of it")
     shape = tuple(tensor.shape[: tensor.rank])
     steps = tensor.strides[: tensor.rank] if tensor.strides else [prod(shape[at + 1 :]) for at in range(len(shape))]
-    return (format, shape, tuple(step * format.bytes for step in steps)), tensor.data + tensor.byte_offset, capsule
+    return (format, shape, tuple(step * format.bytes for step in steps)), address, capsule

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from tilery.errors import TileryError
 
-_NAME = "libamdhip64.so"
 _PROTOTYPES: dict[str, list[Any]] = {
     "hipRuntimeGetVersion": [POINTER(c_int)],
     "hipModuleLoadData": [POINTER(c_void_p), c_char_p],
@@ -22,29 +20,22 @@ _PROTOTYPES: dict[str, list[Any]] = {
 }
 
 
-def _path() -> str:
-    """The copy that PyTorch has loaded. Any other would know nothing of its streams."""
-    with suppress(OSError):
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            if f"/{_NAME}" in line:
-                return line[line.index("/") :]
-    return _NAME
-
-
 @cache
 def _library() -> Any:
+    """HIP, through a library of PyTorch's that depends on it. Any other copy would know nothing of its streams."""
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
     try:
-        library = ctypes.CDLL(_path())
-    except OSError as error:
-        raise TileryError(f"HIP's library could not be loaded ({error}); install PyTorch's ROCm build") from None
-    for name, types in _PROTOTYPES.items():
-        getattr(library, name).argtypes = types
+        for name, types in _PROTOTYPES.items():
+            getattr(library, name).argtypes = types
+    except AttributeError as error:
+        raise TileryError(f"HIP's library was not found ({error}); install PyTorch's ROCm build") from None
     library.hipGetErrorString.restype = c_char_p
     return library
 
 
 def _call(name: str, *arguments: Any) -> None:
     if code := getattr(_library(), name)(*arguments):
+        _library().hipGetLastError()  # clears it, or PyTorch would blame its own next launch
         meaning = (_library().hipGetErrorString(code) or b"unknown error").decode(errors="replace")
         raise TileryError(f"{name} failed with HIP error {code}: {meaning}")
 

@@ -151,6 +151,10 @@ def _merit(engine: GpuEngine) -> tuple[float, ...]:
     return rate, bool(each.scale_a), unchanged, -shifted, each.a.format is bf16, -each.m, each.k
 
 
+def _spellings(record: Instruction) -> list[str]:
+    return [each.lower() for each in (record.name, *record.aliases)]
+
+
 @cache
 def choose_engine(target: Target, a: ScaledFormat, b: ScaledFormat, precision: str, name: str | None) -> GpuEngine:
     """The fastest instruction that rounds no more than `precision` permits, or the one with this `name`."""
@@ -175,7 +179,7 @@ def choose_engine(target: Target, a: ScaledFormat, b: ScaledFormat, precision: s
         raise TileryError(
             f"{target.name} has no instruction that multiplies {a} by {b} exactly; {way}convert both to f16"
         )
-    named = [engine for engine in engines if name in (None, engine.instruction.name, *engine.instruction.aliases)]
+    named = [engine for engine in engines if not name or name.lower() in _spellings(engine.instruction)]
     if not named:
         names = ", ".join(dict.fromkeys(engine.instruction.name for engine in engines))
         raise TileryError(f"{name!r} cannot multiply {a} by {b} on {target.name} here; these can: {names}")

@@ -89,7 +89,7 @@ def _plan(problem: Problem, target: Target, schedule: GpuSchedule) -> Plan:
     a, b = (each.coding.format if each.coding else unscaled(each.format) for each in (problem.a, problem.b))
     if a.offsets:
         raise TileryError(f"on a GPU only the right operand can be {a}; dequantize the left one")
-    engine = choose_engine(target, a, b, problem.precision, schedule.instruction and schedule.instruction.lower())
+    engine = choose_engine(target, a, b, problem.precision, schedule.instruction)
     sources = Source.of(problem.a, problem.m, problem.k), Source.of(problem.b.T, problem.n, problem.k)
     engine = with_copies(engine, target, sources, schedule.counts)
     chosen = Plan(problem, choose_tiling(problem, target, engine, sources, schedule.counts), sources)
