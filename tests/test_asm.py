@@ -141,6 +141,7 @@ def test_amx_in_other_syntaxes(att, intel):
         "\ufeff# bytes\n[0x0,0x00,0xcc,0xd3,0x28,0x71,0x22,0x05]",
         f"\t.text\n\t{MFMA} ; encoding: [0x00,0x00,0xcc,0xd3,0x28,0x71,0x22,0x05]",
         "D3CC0000 05227128",
+        "00: 00 00 cc d3  28 71 22 05\n; v_accvgpr_mov_b32 a1, a2 ; encoding: [0x02,0xa5,0x02,0x7e]",
         "k.o:\tfile format elf64-amdgpu\n\nDisassembly of section .text:\n\n0000000000000000 <k>:\n"
         f"\t{MFMA}// 000000000000: D3CC0000 05227128\n",
     ],
@@ -177,6 +178,8 @@ def test_an_x86_dump_serves_both_ways(dump):
         (assemble, f"{MFMA}\n/* open\n{MFMA}", "gfx942", r"line 2: .* has no \*/"),
         (assemble, MFMA.replace("40:", "4 0:"), "gfx942", "must be a register"),
         (assemble, "tilezero %tmm0; tilezero %tmm1", "graniterapids", "line of its own"),
+        (assemble, ".intel_syntax noprefix; tilezero tmm0\ntilerelease", "graniterapids", "line of its own"),
+        (assemble, ".intel_syntax\ntdpbssd %tmm0, %tmm1, %tmm2", "graniterapids", "line 2: a % means"),
         (assemble, "tdpbssd tmm0, tmm1, %tmm2", "graniterapids", "before every register"),
         (assemble, ".att_syntax noprefix\ntdpbssd tmm0, tmm1, tmm2", "graniterapids", "directive"),
         (assemble, MFMA, "sm_90", "NVIDIA does not publish"),

@@ -23,7 +23,7 @@ def _dialect(target: Target) -> ModuleType:
 def code_lines(text: str, target: Target) -> Iterator[listing.Row]:
     """The lines of a listing that have code."""
     for row in listing.rows(text):
-        after = re.match(r";\s*(\w+)", row.comment.lower()) if row.code and target.is_cpu else None
+        after = re.match(r";\s*(\w+)", row.comment.lower()) if target.is_cpu else None
         if after and (after[1] in lookup.spellings(target) or lookup.movers(after[1], target)):
             raise TileryError(
                 f"line {row.number}: on x86, `;` starts a comment in some assemblers and an instruction in others; "

@@ -14,14 +14,14 @@ _COMMENT = re.compile(r"(?=;|//|#)")
 _HEADING = re.compile(r"[^:]*:\s+file format \S+|disassembly of section \S+|(?:[0-9a-f]+ )?<.*>:|\.\.\.", re.IGNORECASE)
 # objdump's columns on x86: an address and bytes, or only bytes and then a tab.
 _PAIRS = r"[0-9a-f]{2}(?: [0-9a-f]{2})*+"
-_COLUMNS = re.compile(rf"[0-9a-f]+:\s+({_PAIRS})(?!\S)|({_PAIRS}) *\t(?=[a-z]{{3}})", re.IGNORECASE)
+_COLUMNS = re.compile(rf"[0-9a-f]+:\s+({_PAIRS})(?=\s*$|\s+[a-z_]{{3}})|({_PAIRS}) *\t(?=[a-z]{{3}})", re.IGNORECASE)
 _LABELS = re.compile(r"(?:[\w.$]+:(?:\s+|$|(?=[a-z_]{3}|\.)))*+", re.IGNORECASE)  # but not c4:e2, or PTX's kind::
 # The bytes in a comment of llvm-mc's, or of llvm-objdump's on AMD.
 _ENCODING = re.compile(r"encoding: *\[([^\]]{0,400})\]|// *[0-9a-f]{8,16}:((?: [0-9a-f]{8})++)", re.IGNORECASE)
-# Directives that change no instruction. A register's % decides the order of AMX's operands, so none may say otherwise.
+# Directives that change no instruction.
 _IGNORED = re.compile(
     r"\.(text|section|globa?l|local|weak|hidden|protected|type|size|file|loc|ident|addrsig\w*|cfi_\w+|(p2|b)?align"
-    r"|code64|amdgcn_target|amdhsa_code_object_version|intel_syntax(?!\s+prefix)|att_syntax(?!\s+noprefix))\b",
+    r"|code64|amdgcn_target|amdhsa_code_object_version|intel_syntax|att_syntax(?!\s+noprefix))\b",
     re.IGNORECASE,
 )
 
@@ -41,21 +41,24 @@ def check_size(size: int) -> None:
 
 
 def rows(text: str) -> Iterator[Row]:
-    """The lines that have code or bytes."""
+    """The lines that are more than a heading or a comment."""
     check_size(len(text))
     text = _QUOTE_OR_COMMENT.sub(_without_block_comment, re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if not line or _HEADING.fullmatch(line):
+    syntax = ""
+    for number, line in enumerate(text.split("\n"), 1):
+        before, comment = map(str.strip, (*_COMMENT.split(line, maxsplit=1), "")[:2])
+        dumped = _COLUMNS.match(before)
+        found = dumped or (_ENCODING.search(comment) if before else _ENCODING.match(comment.lstrip(";# ")))
+        if not (before or found) or _HEADING.fullmatch(before):
             continue
-        code, comment = (*_COMMENT.split(line, maxsplit=1), "")[:2]
-        dumped = _COLUMNS.match(code)
-        code = _LABELS.sub("", code[dumped.end() if dumped else 0 :].strip(), count=1)
-        code = "" if _IGNORED.match(code) else code
-        if code.startswith("."):
+        code = _LABELS.sub("", before[dumped.end() if dumped else 0 :].strip(), count=1)
+        if directive := _IGNORED.match(code):
+            code, syntax = "", directive[1].lower() if directive[1].lower().endswith("syntax") else syntax
+        elif code.startswith("."):
             raise TileryError(f"line {number}: Tilery does not follow the directive {code[:40]!a}; remove it")
-        found = dumped or _ENCODING.search(comment)
-        if code or found:
-            yield Row(number, code, comment, (found[1] or found[2] or "") if found else "")
+        elif syntax == "intel_syntax" and "%" in code:
+            raise TileryError(f"line {number}: a % means AT&T's order of operands, so under .intel_syntax leave it out")
+        yield Row(number, code, comment, (found[1] or found[2] or "") if found else "")
 
 
 def _without_block_comment(found: re.Match[str]) -> str:

@@ -1,6 +1,5 @@
 """Reading and writing the files that commands name."""
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from tilery.errors import TileryError
 
 
 def read(file: Path | None) -> bytes:
+    file = None if file == Path("-") else file
     try:
-        with sys.stdin.buffer if file is None or file == Path("-") else file.open("rb") as stream:
+        with file.open("rb") if file else open(0, "rb", closefd=False) as stream:
             data = stream.read(listing.LARGEST_INPUT + 1)
     except OSError as error:
-        raise TileryError(f"cannot read {str(file)!r}: {error.strerror}") from None
+        raise TileryError(f"cannot read {repr(str(file)) if file else 'standard input'}: {error.strerror}") from None
     listing.check_size(len(data))
     return data
 
