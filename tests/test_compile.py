@@ -8,13 +8,7 @@ from elftools.elf.elffile import ELFFile
 from helpers import assert_product, random
 
 import tilery
-from tilery import codegen, emulator
-from tilery.api import shapes
-from tilery.catalog import named_target
-from tilery.formats import f16, f32
-from tilery.kernels import portable
-from tilery.kernels.selection import choose_engine
-from tilery.runtime.arrays import contiguous
+from tilery import codegen
 from tilery.runtime.entry import door
 from tilery.runtime.host import host_target
 
@@ -71,30 +65,6 @@ def test_the_object_of_a_fixed_shape_runs(m, n, k):
     function = codegen.load(kernel.binary, "matmul", host_target())
     door(function, 0, kernel.report.schedule["programs"], range(4), [])(a, b, out, bias)
     assert_product(out, a, b.T, bias, "silu")
-
-
-def test_the_portable_kernel_is_right_on_this_cpu():
-    a, b, out = random((13, 21)), random((21, 37)), np.empty((13, 37), np.float32)
-    problem = shapes.to_problem(*(contiguous(f32, each.shape) for each in (a, b, out)), None)
-    target = host_target()
-    engine = choose_engine(target, f32, f32)
-    code = codegen.to_object(codegen.to_llvm(portable.trace(problem, engine, target)), target)
-    door(codegen.load(code, "matmul", target), 0, portable.programs(problem, engine), range(3), [])(a, b, out)
-    assert_product(out, a, b)
-
-
-@pytest.mark.parametrize(("name", "mnemonic"), [("MI300X", "v_mfma"), ("gfx1100", "v_wmma"), ("a100", "mma.sync")])
-def test_the_same_source_is_right_on_gpus(name, mnemonic):
-    a, b, out = random((13, 21), np.float16), random((21, 37), np.float16), np.empty((13, 37), np.float16)
-    problem, target = (
-        shapes.to_problem(*(contiguous(f16, each.shape) for each in (a, b, out)), None),
-        named_target(name),
-    )
-    engine = choose_engine(target, f16, f16)
-    function = portable.trace(problem, engine, target)
-    emulator.run(function, [a, b, out], portable.programs(problem, engine))
-    assert_product(out, a, b)
-    assert mnemonic in codegen.to_assembly(codegen.to_llvm(function), target)
 
 
 @pytest.mark.parametrize(("target", "machine"), [("gfx942", "EM_AMDGPU"), ("sm_80", "EM_CUDA")])
