@@ -67,6 +67,18 @@ def assert_product(got, a, b, bias=None, activation=None):
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong, first at {np.argwhere(wrong)[0]}"
 
 
+def rounded(numbers, format):
+    """To the nearest of a float format, ties to even, in one step: a long double holds any f64 or 64-bit integer."""
+    exact = numbers.astype(np.longdouble)
+    step = np.maximum(np.frexp(exact)[1] - 1, 1 - format.bias) - format.mantissa
+    return np.ldexp(np.rint(np.ldexp(exact, -step)), step).astype(np.float64)
+
+
+def seeds(count):
+    """For a random test's cases. TILERY_TEST_LONGER=100 runs a hundred times as many."""
+    return range(count * int(os.environ.get("TILERY_TEST_LONGER", 1)))
+
+
 def at_page_edge(array, end=True):
     """A copy of `array` that has an unmapped page right after its last byte, or right before its first."""
     inner = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -110,6 +122,17 @@ def run_kernel(body, *arrays):
     target = host_target()
     function = tl.trace(kernel, target, {f"p{index}": tl.pointer for index in range(len(arrays))}, "test")
     door(load(to_object(to_llvm(function), target), "test", target), 0, 1, range(len(arrays)), [])(*arrays)
+
+
+def elementwise(function, result_type, *inputs):
+    out, layout = np.zeros(len(inputs[0]), result_type), tl.Layout.vectors((8,), 8)
+
+    def body(to, *views):
+        for at in tl.range(0, len(out), 8):
+            tl.store(to[at:], function(*(tl.load(view[at:], layout, True) for view in views)), True)
+
+    run_kernel(body, out, *inputs)
+    return out
 
 
 @functools.cache

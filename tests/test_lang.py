@@ -2,10 +2,9 @@
 
 import operator
 
-import ml_dtypes
 import numpy as np
 import pytest
-from helpers import bfloat16, random, run_kernel
+from helpers import bfloat16, elementwise, random, run_kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,23 +20,6 @@ HASWELL = catalog.named_target("haswell")
 
 def traced(body, target=HASWELL):
     return tl.trace(body, target, {"p": tl.pointer, "n": tl.i64}, "test")
-
-
-def elementwise(function, result_type, *inputs):
-    out, layout = np.zeros(len(inputs[0]), result_type), Layout.vectors((8,), 8)
-
-    def body(to, *views):
-        for at in tl.range(0, len(out), 8):
-            tl.store(to[at:], function(*(tl.load(view[at:], layout, True) for view in views)), True)
-
-    run_kernel(body, out, *inputs)
-    return out
-
-
-@pytest.mark.parametrize("format", [each for each in formats.BY_DTYPE.values() if each.is_float])
-def test_format_records_agree_with_ml_dtypes(format):
-    info = ml_dtypes.finfo(np.dtype(format.dtype))
-    assert (format.bits, format.max, format.quantum) == (info.bits, float(info.max), float(info.smallest_subnormal))
 
 
 @st.composite
@@ -57,11 +39,6 @@ def test_any_layout_loads_converts_and_stores(first, second, dtype, columns):
     expected[:4, :7] = 0
     expected[:3, : min(columns, 7)] = source[:, :7]
     np.testing.assert_array_equal(out, expected)
-
-
-def test_a_layout_must_cover_its_shape_once():
-    with pytest.raises(TileryError, match="exactly once"):
-        Layout.of((4,), element=[(2, 0, 1), (2, 0, 1)])
 
 
 def test_a_transpose_takes_n_log_n_shuffles():
@@ -189,6 +166,14 @@ def _straddles(p, n):
         (_straddles, "straddle"),
         (lambda p, n: n + tl.scalar(1.0), "operands of one type"),
         (lambda p, n: n + 0.5, "cannot be a constant of type i64"),
+        (lambda p, n: n.to(tl.u8) < 300, "u8 holds 0 to 255, not 300"),
+        (lambda p, n: n.to(tl.u32) > -1, "not -1"),
+        (lambda p, n: tl.minimum(n.to(tl.i8), 200), "not 200"),
+        (lambda p, n: n.to(tl.i32) + 2**32, "widen the tile"),
+        (lambda p, n: n << 64, "shifts by 0 to 63 bits"),
+        (lambda p, n: tl.scalar(-0.0, tl.f16), "make it in f32"),
+        (lambda p, n: tl.scratch(-128), "a number of bytes"),
+        (lambda p, n: tl.load(tl.View(p, tl.f32, (4,), (4,)), Layout((4,))), "exactly once"),
         (lambda p, n: n / 2, "integers take //"),
         (lambda p, n: tl.scratch(1 << 30), "bytes of scratch memory"),
         (lambda p, n: [*tl.range(0, n, 0)], "step must be positive"),

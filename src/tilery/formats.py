@@ -18,6 +18,7 @@ Kind = Literal["float", "signed", "unsigned", "bool", "pointer", "opaque"]
 #   finite  every code is a number
 #   scale   there is no sign, zero or subnormal, and the top code is NaN (e8m0)
 Specials = Literal["ieee", "nan", "fnuz", "finite", "scale"]
+_SPECIALS_HELD = {"finite": 0, "nan": 1, "fnuz": 1, "scale": 1, "ieee": 2}  # none, NaN, or infinities too
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,13 +59,15 @@ class Format:
 
     @property
     def min(self) -> float:
-        """The most negative finite value."""
+        """The lowest finite value."""
+        if self.specials == "scale":
+            return self.quantum
         return {"float": -self.max, "signed": -self.max - 1}.get(self.kind, 0)
 
     @property
     def quantum(self) -> float:
         """The smallest positive value."""
-        return 2.0 ** (1 - self.bias - self.mantissa) if self.is_float else 1
+        return 2.0 ** ((self.specials != "scale") - self.bias - self.mantissa) if self.is_float else 1
 
     def values(self) -> tuple[float, ...]:
         """The value of each code, for a format of at most 8 bits."""
@@ -74,8 +77,11 @@ class Format:
         """Whether every value of `other` is exact in this format."""
         if not self.is_float:
             return not other.is_float and self.min <= other.min and other.max <= self.max
+        if other.is_float and _SPECIALS_HELD[other.specials] > _SPECIALS_HELD[self.specials]:
+            return False
         digits = other.mantissa + 1 if other.is_float else int(other.max).bit_length()
-        return digits <= self.mantissa + 1 and other.max <= self.max and other.quantum >= self.quantum
+        in_range = self.min <= other.min and other.max <= self.max
+        return digits <= self.mantissa + 1 and in_range and other.quantum >= self.quantum
 
 
 @cache

@@ -20,6 +20,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
+from operator import index, mod
 from typing import Literal, NamedTuple
 
 from tilery.errors import TileryError
@@ -27,6 +28,9 @@ from tilery.errors import TileryError
 Hardware = Literal["lane", "register", "element"]
 Point = tuple[int, ...]
 Digits = Iterable[tuple[int, int, int]]
+
+MOST_ELEMENTS = 1 << 15  # that one lane holds of a tile
+MOST_LANES = 1024
 
 
 class Dim(NamedTuple):
@@ -44,22 +48,22 @@ class Layout(NamedTuple):
     def of(shape: Point, lane: Digits = (), register: Digits = (), element: Digits = ()) -> Layout:
         """A layout from the (size, tensor axis, stride) digits of each hardware axis."""
         axes: dict[Hardware, Digits] = {"lane": lane, "register": register, "element": element}
-        dims = tuple(Dim(name, *digit) for name, digits in axes.items() for digit in digits if digit[0] > 1)
-        for axis, extent in enumerate(shape):
-            covered = 1
-            for stride, size in sorted((dim.stride, dim.size) for dim in dims if dim.axis == axis and dim.stride):
-                covered = covered * size if stride == covered else 0
-            if covered != extent:
-                raise TileryError(f"the digits of a {shape} layout must cover axis {axis} exactly once")
-        return Layout(shape, dims)
+        dims = (Dim(name, *map(index, digit)) for name, digits in axes.items() for digit in digits)
+        return Layout(known_shape(shape), tuple(dim for dim in dims if dim.size > 1)).checked()
 
     @staticmethod
     def vectors(shape: Point, width: int, axis: int = -1) -> Layout:
         """A CPU tile whose registers each hold up to `width` neighbours along `axis`."""
-        axis %= len(shape)
-        width = min(width, shape[axis])
+        shape = known_shape(shape)
+        axis = known_axis(shape, axis)
+        width = min(*known_shape((width,)), shape[axis])
         one = tuple(width if each == axis else 1 for each in range(len(shape)))
         return Layout.of(one, element=[(width, axis, 1)]).tiled(shape)
+
+    def checked(self) -> Layout:
+        """This layout, if it holds each element of its shape and is not too large to trace."""
+        _check(self)
+        return self
 
     def along(self, hardware: Hardware) -> tuple[Dim, ...]:
         return tuple(dim for dim in self.dims if dim.hardware == hardware)
@@ -77,15 +81,15 @@ class Layout(NamedTuple):
 
     def tiled(self, shape: Point) -> Layout:
         """This layout repeated in further registers, last axis fastest, until it covers `shape`."""
-        if len(shape) != len(self.shape) or any(
-            whole < part or whole % part for whole, part in zip(shape, self.shape, strict=True)
-        ):
+        shape = known_shape(shape)
+        if len(shape) != len(self.shape) or any(map(mod, shape, self.shape)):
             raise TileryError(f"a {shape} tile is not a whole number of {self.shape} pieces")
         more = [Dim("register", shape[axis] // part, axis, part) for axis, part in enumerate(self.shape)]
-        return Layout(shape, self.dims + tuple(dim for dim in reversed(more) if dim.size > 1))
+        return Layout(shape, self.dims + tuple(dim for dim in reversed(more) if dim.size > 1)).checked()
 
     def reduced(self, axis: int) -> Layout:
         """The layout of a reduction along `axis`, which keeps length 1. The lanes that shared it now hold copies."""
+        axis = known_axis(self.shape, axis)
         kept = (dim for dim in self.dims if dim.axis != axis or dim.hardware == "lane" or not dim.stride)
         dims = tuple(dim._replace(stride=0) if dim.axis == axis else dim for dim in kept)
         return Layout((*self.shape[:axis], 1, *self.shape[axis + 1 :]), dims)
@@ -94,6 +98,47 @@ class Layout(NamedTuple):
         """The layout of the tile with its axes reversed. No element moves."""
         last = len(self.shape) - 1
         return Layout(self.shape[::-1], tuple(dim._replace(axis=last - dim.axis) for dim in self.dims))
+
+
+def known_shape(shape: Iterable[int]) -> Point:
+    try:
+        sizes = tuple(map(index, shape))
+    except TypeError:
+        raise TileryError(
+            f"a tile's sizes must be ints that are known while tracing, not {shape!r}; "
+            "name those axes in capitals, or take the tensor a span at a time"
+        ) from None
+    if min(sizes, default=1) < 1:
+        raise TileryError(f"a tile's sizes must be positive, not {sizes}")
+    return sizes
+
+
+def known_axis(shape: Point, axis: int) -> int:
+    """An axis of `shape`, which may have been counted from the end."""
+    if not isinstance(axis, int) or not -len(shape) <= axis < len(shape):
+        raise TileryError(f"a {shape} tile has no axis {axis!r}")
+    return axis % len(shape)
+
+
+@lru_cache(maxsize=1024)
+def _check(layout: Layout) -> None:
+    shape, dims = known_shape(layout.shape), layout.dims
+    if any(dim.size < 1 or not 0 <= dim.axis < len(shape) for dim in dims):
+        raise TileryError(f"each digit of a {shape} layout needs a positive size, and an axis below {len(shape)}")
+    for axis, extent in enumerate(shape):
+        covered = 1
+        for stride, size in sorted((dim.stride, dim.size) for dim in dims if dim.axis == axis and dim.stride):
+            covered = covered * size if stride == covered else 0
+        if covered != extent:
+            raise TileryError(
+                f"the digits of a {shape} layout must cover axis {axis} exactly once, "
+                "as those from tl.spread and Layout.vectors do"
+            )
+    if layout.size("register") * layout.size("element") > MOST_ELEMENTS or layout.size("lane") > MOST_LANES:
+        raise TileryError(
+            f"a {shape} tile is too large: up to {MOST_LANES} lanes hold up to {MOST_ELEMENTS} elements each; "
+            "take smaller tiles in a loop, with tl.spans"
+        )
 
 
 def shifted(point: Point, by: Point) -> Point:

@@ -2,6 +2,7 @@
 
 from tilery.codegen import amd
 from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, scalar_type, vector_type
+from tilery.formats import pointer
 from tilery.ir import Op
 
 
@@ -86,6 +87,8 @@ def shuffle(out: Writer, op: Op) -> Operand:
     if out.target.architecture == "amd" and amd.in_whole_words(op):
         return amd.byte_shuffle(out, op)
     type, indices = op.results[0].type, op.detail
+    if type.format is pointer:  # always a scalar, which keeps its address space
+        return out[op.operands[indices[0]]]
     widths = [each.type.width for each in op.operands]
     # Narrow elements that move in aligned groups are moved as one wider element, which LLVM lowers far better.
     group = 1

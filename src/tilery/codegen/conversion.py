@@ -1,7 +1,7 @@
 """LLVM for conversions. Each rounds once, and none becomes a library call."""
 
 from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, vector_type
-from tilery.formats import Format, bf16, f16, f32, f64, u16, u32
+from tilery.formats import Format, bf16, f16, f32, f64, i64, u16, u32, u64
 from tilery.ir import Op, Type, Value
 
 
@@ -22,7 +22,8 @@ def _convert(out: Writer, value: Operand, format: Format, to: Format, width: int
         if format.bits <= 16 or format is f32:
             single = _convert(out, value, format, f32, width)
         else:
-            single = _round_to_odd(out, _convert(out, value, format, f64, width), width)
+            exact = _within_f64(out, value, Type(format, width)) if format in (i64, u64) else value
+            single = _round_to_odd(out, _convert(out, exact, format, f64, width), width)
         if to is bf16:
             return _narrow_to_bf16(out, single, width)
         return out.cast("bitcast", out.cast("fptrunc", single, vector_type("half", width)), type)
@@ -59,6 +60,15 @@ def _narrow_to_bf16(out: Writer, value: Operand, width: int) -> Operand:
     rounded = out.binary("add", out.binary("add", bits, literal(words, 0x7FFF)), odd)
     kept = out.select(out.compare("fcmp uno", value, value, width), literal(words, 0x7FC00000), rounded)
     return out.cast("trunc", out.binary("lshr", kept, literal(words, 16)), llvm_type(Type(u16, width)))
+
+
+def _within_f64(out: Writer, value: Operand, type: Type) -> Operand:
+    """A 64-bit integer that f64 might round loses its low 11 bits instead, and the next is set if any was."""
+    low = literal(type, 0x7FF)
+    odd = out.binary("or", value, out.binary("add", out.binary("and", value, low), low))
+    moved = out.binary("add", value, literal(type, (type.format is i64) << 52))
+    is_large = out.compare("icmp uge", moved, literal(type, 1 << 53), type.width)
+    return out.select(is_large, out.binary("and", odd, literal(type, ~0x7FF)), value)
 
 
 def _round_to_odd(out: Writer, value: Operand, width: int) -> Operand:

@@ -21,7 +21,7 @@ def to_llvm(function: Function) -> str:
     target = function.target
     platform = platforms.PLATFORMS[target.architecture]
     out = Writer(target)
-    out.uses_agprs = amd.uses_agprs(function)
+    out.uses_agprs, out.stop_flag = amd.uses_agprs(function), function.stop_flag
     if function.is_kernel and target.is_cpu:
         params = _emit_cpu_kernel(out, function)
     else:
@@ -92,6 +92,8 @@ def _loop(out: Writer, op: Op, enter: Operand | None, firsts: Sequence[Value]) -
     out.start(top)
     phis_at = len(out.lines)
     _emit_block(out, op.body, is_loop=True)
+    if out.stop_flag:
+        _return_if_set(out, out[out.stop_flag])
     if counted:
         index = out.binary("add nsw", out[op.body.params[0]], out[op.operands[2]])
         again = out.compare("icmp slt", index, out[op.operands[1]], 1)
@@ -104,6 +106,15 @@ def _loop(out: Writer, op: Op, enter: Operand | None, firsts: Sequence[Value]) -
         for param, first, following in changing
     ]
     _join(out, op, before if enter else None, after)
+
+
+def _return_if_set(out: Writer, flag: Operand) -> None:
+    is_set = out.compare("icmp ne", out.let("i64", f"load volatile i64, {flag}"), Operand("i64", "0"), 1)
+    stopped, going = out.fresh("stopped"), out.fresh("going")
+    out.do(f'br {is_set}, label %{stopped}, label %{going}, !prof !{{!"branch_weights", i32 1, i32 1000000}}')
+    out.start(stopped)
+    out.do("ret void")
+    out.start(going)
 
 
 def _join(out: Writer, op: Op, skipped_from: str | None, after: str) -> None:

@@ -1,7 +1,7 @@
 """LLVM for the operations that touch memory or call out."""
 
 from tilery.codegen import amd
-from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, scalar_type
+from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, require_one_space, scalar_type
 from tilery.formats import i8, i16, i32, i64
 from tilery.ir import Op, Type
 
@@ -73,6 +73,7 @@ def load_near(out: Writer, op: Op) -> Operand:
 def store(out: Writer, op: Op) -> None:
     type, alignment = op.operands[0].type, op.detail.alignment(out.target)
     value, address, *count = (out[each] for each in op.operands)
+    require_one_space(value, Operand(out.type_of(type), ""))  # which is what a load of it gives
     if not count:
         out.do(f"store {value}, {address}, align {alignment}")
     elif _has_masks(out, type):

@@ -34,10 +34,12 @@ def just_in_time(ops: list[Op]) -> list[Op]:
     waiting: dict[Value, Op] = {}  # by result: the loads of a kernel's parameters are nobody's source
 
     def place(op: Op) -> None:
-        for operand in op.operands:
-            if operand in waiting:
-                place(waiting.pop(operand))
-        ordered.append(op)
+        path = [op]  # not recursive, since an unrolled loop makes a long chain
+        while path:
+            if operand := next((each for each in path[-1].operands if each in waiting), None):
+                path.append(waiting.pop(operand))
+            else:
+                ordered.append(path.pop())
 
     for op in ops:
         if op.name in PURE or op.name == "load":

@@ -59,6 +59,9 @@ def _convert(format: Format, to: Format, lanes: Lanes) -> Lanes:
     if to is f16:
         return (lanes if format.is_float else lanes.astype(np.float64)).astype(np.float16).view(np.uint16)
     if to is bf16:
+        if format.is_integer and format.bits == 64:  # rounded to odd first, wherever f64 might round it
+            large = np.abs(lanes.astype(np.float64)) >= 2.0**53
+            lanes = np.where(large, (lanes | (lanes & 0x7FF) + 0x7FF) >> 11 << 11, lanes)
         return _to_bf16(lanes.astype(np.float64))
     if format.is_float and to.is_integer:
         wide = lanes.astype(np.float64)

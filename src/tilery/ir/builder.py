@@ -11,8 +11,9 @@ from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.ir.folding import fold, known_multiple
+from tilery.ir.limits import MOST_NESTING, MOST_OPERATIONS
 from tilery.ir.nodes import Block, Function, Line, Op, Type, Value
-from tilery.ir.rules import INDEX, PURE, result_type
+from tilery.ir.rules import INDEX, PURE, result_type, verify_shift
 
 _NOT_THE_AUTHORS = ("tilery.ir.", "tilery.lang.", "tilery.kernels.multiplier", "contextlib")
 
@@ -53,6 +54,7 @@ class Builder:
         self.function = Function(name, target, tuple(params), body, is_kernel)
         self._shared: dict[object, Value] = {}
         self._expired: set[Value] = set()
+        self._spent = 0
 
     def value(self, name: str, *operands: Value, detail: Any = None) -> Value:
         """Add an operation that has a result."""
@@ -78,6 +80,9 @@ class Builder:
 
     def open(self, name: str, *operands: Value) -> Scope:
         """Start the body of a `for`, `repeat` or `when`."""
+        if len(self._scopes) > MOST_NESTING:
+            raise TileryError(f"a kernel's loops and branches nest up to {MOST_NESTING} deep; join conditions with &")
+        self._spend(1)
         scope = Scope(name, operands, _line())
         if name == "for":
             index = Value(INDEX)
@@ -143,11 +148,25 @@ class Builder:
     def _check(self, name: str, operands: tuple[Value, ...], detail: Any) -> Type | None:
         if not self._expired.isdisjoint(operands):
             raise TileryError("a value is used after the loop or branch that made it; carry it out in a Variable")
-        return result_type(name, [operand.type for operand in operands], detail)
+        self._spend(1)
+        type = result_type(name, [operand.type for operand in operands], detail)
+        verify_shift(name, operands)
+        return type
+
+    def _spend(self, operations: int) -> None:
+        """Those that fold away count too, so that a Python loop with no end is stopped."""
+        self._spent += operations
+        if self._spent > MOST_OPERATIONS:
+            raise TileryError(
+                f"a kernel has up to {MOST_OPERATIONS} operations, and Python's own loops and large tiles unroll; "
+                "loop with tl.range, tl.spans or tl.while_, over smaller tiles"
+            )
 
     def _append(
         self, name: str, operands: tuple[Value, ...], detail: Any, type: Type, line: Line | None = None
     ) -> Value:
+        if name != "mma":
+            self._spend((type.bytes - 1) // self.function.target.vector_bytes)
         op = Op(name, operands, detail, line=line)
         op.results = (Value(type, op),)
         self._scopes[-1].block.ops.append(op)

@@ -60,8 +60,8 @@ def tile_zero(types: Types, format: TileFormat) -> Type:
 
 
 def tile_load(types: Types, load: TileLoad) -> Type:
-    if list(types) != _ROWS:
-        raise TileryError("needs a pointer and an i64 stride")
+    if list(types) != _ROWS or not (isinstance(load, TileLoad) and isinstance(load.streaming, bool)):
+        raise TileryError("needs a pointer, an i64 stride, and True or False for streaming")
     return tile_zero([], load.format)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,10 @@ Line = tuple[str, int]  # a Python file, and a line of it
 class Type(NamedTuple):
     format: Format
     width: int = 1  # vector elements; 1 is a scalar
+
+    @property
+    def bytes(self) -> int:
+        return self.format.bytes * self.width
 
     def __repr__(self) -> str:
         return self.format.name if self.width == 1 else f"{self.format}x{self.width}"
@@ -83,6 +88,7 @@ class Function:
     scratch_bytes: int = 0
     waves: int = 1  # in each program
     programs: Value | None = None  # how many to launch, if the kernel says: arithmetic on its parameters
+    stop_flag: Value | None = None  # a CPU kernel's parameter: once the i64 there is not zero, any loop ends the call
 
     @property
     def threads(self) -> int:
@@ -113,6 +119,6 @@ def _representable(format: Format, number: Any) -> float:
     if format.is_integer and isinstance(number, int):
         low = -(1 << format.bits - 1) if format.kind == "signed" else 0
         return (number - low) % (1 << format.bits) + low
-    if number == 0:
+    if number == 0 and not (format.is_float and math.copysign(1, number) < 0):
         return 0
     raise TileryError(f"{number!r} cannot be a constant of type {format}; make it in f32 and convert it")

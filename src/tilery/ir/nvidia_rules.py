@@ -68,6 +68,10 @@ def _need(holds: bool, what: str) -> None:
         raise TileryError(f"needs {what}")
 
 
+def _kinds(detail: Any) -> list[type]:
+    return [*map(type, detail)] if isinstance(detail, tuple) else []
+
+
 def _effect(*operands: Type, detail: range | None = None, what: str = "") -> Callable[[Types, Any], None]:
     def rule(types: Types, given: Any) -> None:
         _need(tuple(types) == operands, f"operands {list(operands)}")
@@ -84,7 +88,8 @@ def _scratch_address(types: Types, _: None) -> Type:
 
 
 def _load_matrices(types: Types, detail: tuple[int, bool]) -> Type:
-    _need(list(types) == [_POINTER] and detail[0] in (1, 2, 4), "a pointer, and 1, 2 or 4 matrices")
+    _need(list(types) == [_POINTER] and _kinds(detail) == [int, bool], "a pointer, a count, and whether to transpose")
+    _need(detail[0] in (1, 2, 4), "1, 2 or 4 matrices")
     return Type(u32, detail[0])
 
 
@@ -95,11 +100,12 @@ def _fma_pairs(types: Types, format: Format) -> Type:
 
 def _copy_async(types: Types, size: int) -> None:
     _need(list(types) in ([_POINTER] * 2, [_POINTER, _POINTER, _INDEX]), "two pointers and an optional i64 count")
-    _need(size in (4, 8, 16), "a size of 4, 8 or 16 bytes")
+    _need(type(size) is int and size in (4, 8, 16), "a size of 4, 8 or 16 bytes")
 
 
 def _tensor_load(types: Types, map: TensorMap) -> None:
-    _need(isinstance(map, TensorMap), "a TensorMap")
+    _need(isinstance(map, TensorMap) and _kinds(map) == [Format, tuple, tuple, tuple, int], "a TensorMap of tuples")
+    _need(set(_kinds(map.shape + map.strides + map.box)) <= {int}, "a TensorMap of ints that are known while tracing")
     _need(not map.obstacle(), map.obstacle())
     _need(list(types) == [_POINTER] * 3 + [_INDEX] * len(map.shape), "three pointers, and an i64 for each axis")
 
@@ -110,6 +116,7 @@ def _wgmma_hold(types: Types, _: None) -> Type:
 
 
 def _wgmma(types: Types, detail: Wgmma) -> Type:
+    _need(isinstance(detail, Wgmma) and _kinds(detail[1:]) == [bool] * 3, "True or False for each of its options")
     instruction = detail.instruction
     _need(isinstance(instruction, Instruction) and instruction.unit == "warpgroup", "a wgmma from tilery.instruction")
     plain = not (instruction.sparse or instruction.settings) and instruction.c.format in HELD

@@ -10,7 +10,8 @@ from typing import Any
 from tilery.errors import TileryError
 from tilery.formats import Format, boolean, f32, f64, i32, i64, pointer, u8, u16, u32
 from tilery.ir import matrix_rules, nvidia_rules
-from tilery.ir.nodes import Access, Type
+from tilery.ir.folding import elements_of
+from tilery.ir.nodes import Access, Type, Value
 
 Types = Sequence[Type]
 Rule = Callable[[Types, Any], Type | None]
@@ -43,7 +44,15 @@ def _is_bits(format: Format) -> bool:
 
 
 def _is_storable(format: Format) -> bool:
-    return format.bits % 8 == 0
+    return isinstance(format, Format) and format.bits % 8 == 0
+
+
+def _are_ints(numbers: Any) -> bool:
+    return isinstance(numbers, tuple) and all(isinstance(each, int) for each in numbers)
+
+
+def _is_pair(detail: Any) -> bool:
+    return isinstance(detail, tuple) and len(detail) == 2
 
 
 def _alike(count: int, accepts: Callable[[Format], bool], kinds: str) -> Rule:
@@ -88,7 +97,7 @@ def _convert(types: Types, to: Format) -> Type:
         return _is_number(format) or (format.is_float and format.bits == 16)
 
     need(len(types) == 1 and (convertible(types[0].format) or types[0].format is boolean), "an integer or float")
-    need(convertible(to), "an integer or a float of 16 bits or more to convert to")
+    need(_is_storable(to) and convertible(to), "an integer or a float of 16 bits or more to convert to, as tl.f16 is")
     return Type(to, types[0].width)
 
 
@@ -103,50 +112,60 @@ def _bitcast(types: Types, to: Format) -> Type:
 def _shuffle(types: Types, indices: tuple[int, ...]) -> Type:
     need(len(types) in (1, 2) and types[0].format is types[-1].format, "one or two operands of one format")
     need(types[0].format.kind != "opaque", "values that are not in a matrix engine")
-    need(bool(indices) and min(indices) >= 0, "indices from 0")
+    need(_are_ints(indices) and min(indices, default=-1) >= 0, "indices from 0")
     need(max(indices) < sum(type.width for type in types), "indices within the operands")
     return Type(types[0].format, len(indices))
 
 
 def _lookup(types: Types, table: tuple[int, ...]) -> Type:
     need(len(types) == 1 and types[0].format in (u8, u16), "u8 or u16 indices")
+    need(_are_ints(table) and all(0 <= each <= types[0].format.max for each in table), "entries of that type")
     need(len(table).bit_count() == 1 and 2 <= len(table) <= 256, "a table of 2, 4, 8 and so on to 256 entries")
-    need(all(isinstance(each, int) and 0 <= each <= types[0].format.max for each in table), "entries of that type")
     return types[0]
 
 
 def _load(types: Types, access: Access) -> Type:
+    need(isinstance(access, Access), "an Access")
     loaded, promised = access
     need(
         isinstance(promised, int) and 0 < promised <= 128 and promised.bit_count() == 1, "an alignment of 1, 2, 4..128"
     )
     need(list(types) in ([POINTER], [POINTER, INDEX]), "a pointer and an optional i64 count")
     need(_is_storable(loaded.format), "a format of whole bytes")
+    need(loaded.format is not pointer or len(types) == 1, "numbers, not pointers, to take a count")
     return loaded
 
 
 def _load_near(types: Types, access: Access) -> Type:
     need(list(types) == [POINTER, Type(u32), Type(u32)], "a pointer and two u32 offsets")
-    format, width = _load([POINTER], access)
-    size = format.bytes * width
-    need(_is_number(format) and size in (1, 2, 4, 8, 16), "numbers that take 1, 2, 4, 8 or 16 bytes")
+    size = _load([POINTER], access).bytes
+    need(_is_number(access.type.format) and size in (1, 2, 4, 8, 16), "numbers that take 1, 2, 4, 8 or 16 bytes")
     need(access.promised >= min(size, 4), "an alignment of 4, or of its size")
     return access.type
 
 
 def _store(types: Types, access: Access) -> None:
-    need(list(types[:1]) == [access.type], f"a value of type {access.type}")
-    _load(types[1:], access)
+    stored = _load(types[1:], access)
+    need(types[0] == stored, f"a value of type {stored}")
+
+
+def _scratch(types: Types, place: tuple[int, int]) -> Type:
+    need(not types and _is_pair(place) and _are_ints(place) and min(place) >= 0, "a start and a size, in bytes")
+    return POINTER
+
+
+def _prefetch(types: Types, level: int) -> None:
+    need(list(types) == [POINTER] and type(level) is int and 1 <= level <= 3, "a pointer, and cache level 1, 2 or 3")
 
 
 def _barrier(types: Types, detail: tuple[str, str]) -> None:
-    need(not types and detail[0] in ("workgroup", "wave"), "the scope 'workgroup' or 'wave'")
+    need(not types and _is_pair(detail) and detail[0] in ("workgroup", "wave"), "the scope 'workgroup' or 'wave'")
     need(detail[1] in ("all", "scratch"), "the memory 'all' or 'scratch'")
 
 
 def _atomic(types: Types, detail: tuple[str, Format]) -> Type:
-    action, format = detail
-    need(action in ATOMICS and format in (i32, i64), f"i32 or i64, and one of {', '.join(ATOMICS)}")
+    action, format = detail if _is_pair(detail) else ("", i32)
+    need(action in [*ATOMICS] and format in (i32, i64), f"i32 or i64, and one of {', '.join(ATOMICS)}")
     need(list(types) == [POINTER, *[Type(format)] * ATOMICS[action]], "a pointer and values of its format")
     return Type(format)
 
@@ -179,7 +198,7 @@ PURE: dict[str, Rule] = {
     "programs": _fixed([], INDEX),  # in a GPU's grid
     "lane": _fixed([], INDEX),  # counted through all the program's waves
     "wave": _fixed([], INDEX),
-    "scratch": _fixed([], POINTER),  # to the (start, size) of the program's scratch memory that its detail gives
+    "scratch": _scratch,  # to the (start, size) of the program's scratch memory that its detail gives
 }
 
 RULES: dict[str, Rule] = {
@@ -199,7 +218,7 @@ RULES: dict[str, Rule] = {
     # At a pointer and an offset that the wave shares, plus the lane's own. The offsets' sum is below NEAR.
     "load_near": _load_near,
     "store": _store,
-    "prefetch": _fixed([POINTER], None),  # into the cache level given; any address is safe
+    "prefetch": _prefetch,  # into the cache level given; any address is safe
     "atomic": _atomic,  # sequentially consistent; gives the old value
     "call": _call,
     "pause": _fixed([], None),  # a hint that this is a spin loop
@@ -222,3 +241,12 @@ def result_type(name: str, types: Types, detail: Any) -> Type | None:
         return RULES[name](types, detail)
     except TileryError as error:
         raise TileryError(f"{name} {error}, but got {list(types)}") from None
+
+
+def verify_shift(name: str, operands: tuple[Value, ...]) -> None:
+    """LLVM would delete whatever depends on a shift that it knows to be too far, guards included."""
+    if name in ("shl", "shr") and operands[1].literal is not None:
+        format = operands[1].type.format
+        for amount in elements_of(operands[1]):
+            if not 0 <= amount < format.bits:
+                raise TileryError(f"{format} shifts by 0 to {format.bits - 1} bits, not {amount}; widen it with .to()")

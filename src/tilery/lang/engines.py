@@ -78,7 +78,7 @@ def tile_zero(format: Format, shape: tuple[int, int] | None = None) -> Tile:
 def tile_load(view: View, shape: tuple[int, int] | None = None, streaming: bool = False) -> Tile:
     """An AMX tile register, from the start of `view`. `streaming` says that it will not be read again soon."""
     format = _format(view.format, shape)
-    return wrap(builder().value("tile_load", *_rows(view, format), detail=TileLoad(format, streaming)))
+    return wrap(builder().value("tile_load", *_rows(view, format), detail=TileLoad(format, bool(streaming))))
 
 
 def tile_store(view: View, tile: Tile) -> None:

@@ -7,7 +7,7 @@ from tilery.errors import TileryError
 from tilery.ir import Type
 from tilery.ir.matrix_rules import verify_mma
 from tilery.lang.context import builder
-from tilery.lang.reductions import reduce
+from tilery.lang.reductions import checked_axis, reduce
 from tilery.lang.shuffling import gather
 from tilery.lang.tile import Tile, full, round_up
 from tilery.layout import Layout
@@ -59,6 +59,7 @@ def sum(tile: Tile, axis: int, layout: Layout | None = None) -> Tile:
     """The sums along `axis`, added pairwise. It keeps length 1, unless a `layout` that lacks it is given."""
     if layout is None:
         return reduce(tile, axis, Tile.__add__)
+    axis = checked_axis(tile, axis)
     if tile.layout.along("lane") or layout.along("lane"):
         raise TileryError("a sum into a given layout does not cross lanes; leave the layout out")
     if layout.shape != tile.shape[:axis] + tile.shape[axis + 1 :]:

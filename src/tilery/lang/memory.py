@@ -114,8 +114,6 @@ def _guarded(tensor: Tensor, layout: Layout, masked: bool) -> _Access:
 
 def prefetch(address: Tile, level: int = 1) -> None:
     """Ask for the line at `address` in cache level 1, 2 or 3. Any address is safe."""
-    if level not in (1, 2, 3):
-        raise TileryError(f"a cache level is 1, 2 or 3, not {level!r}")
     builder().effect("prefetch", address.value, detail=level)
 
 
@@ -124,7 +122,7 @@ class _Access:
 
     def __init__(self, view: View, layout: Layout, masked: bool, floors: Sequence[Index | None] = ()) -> None:
         """Along an axis that has a floor, the elements before it are masked too."""
-        view.require_within_blocks(layout.shape)
+        view.require_within_blocks(layout.checked().shape)
         blocked = any(blocking.size > 1 for blocking in view.blocking)
         if blocked and (masked or layout.along("lane")):
             raise TileryError("a blocked view takes neither masks nor layouts that span lanes")

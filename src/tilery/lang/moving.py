@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Integral, Real
 
 from tilery.errors import TileryError
 from tilery.formats import boolean, f64, i32, i64, u8
@@ -14,7 +15,7 @@ from tilery.lang.spans import Span, as_index, spans
 from tilery.lang.tensor import Tensor, buffer
 from tilery.lang.tile import Index, Tile, scalar
 from tilery.lang.tracing import target, wave_id
-from tilery.layout import Layout
+from tilery.layout import Layout, known_shape
 
 
 def indices(like: Tile, axis: int, start: Index = 0) -> Tile:
@@ -43,6 +44,7 @@ def relayout(tile: Tile, layout: Layout) -> Tile:
 
 def spread(rows: int, columns: int) -> Layout:
     """A layout for elementwise work on a row-major tile: vectors on a CPU, and all the program's lanes on a GPU."""
+    rows, columns = known_shape((rows, columns))
     if target().is_cpu:
         return Layout.vectors((rows, columns), min(columns & -columns, target().vector_bytes // 4))
     threads = builder().function.threads
@@ -54,14 +56,14 @@ def spread(rows: int, columns: int) -> Layout:
 
 def copy(destination: Tensor, source: Tensor | float) -> None:
     """Fill a matrix from another, converting, or with a number. All lanes share the work; follow it with a barrier."""
-    if isinstance(source, int | float):
-        apply(lambda: scalar(source, i64 if isinstance(source, int) else f64), destination)
+    if isinstance(source, int | float | Real):
+        apply(lambda: scalar(source, i64 if isinstance(source, Integral) else f64), destination)
     else:
         apply(lambda tile: tile, destination, source)
 
 
 def apply(function: Callable[..., Tile], destination: Tensor, *sources: Tensor) -> None:
-    """Fill a matrix with an elementwise function of others, as `copy` does. A source's axis of size 1 broadcasts."""
+    """Fill a matrix with an elementwise function of others, as `copy` does. An axis of fixed size 1 broadcasts."""
     for tensor in (destination, *sources):
         if not isinstance(tensor, Tensor) or len(tensor.axes) != 2:
             raise TileryError(f"copy and apply take tensors with two axes, not {tensor!r}")

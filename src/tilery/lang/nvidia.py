@@ -101,7 +101,7 @@ def wgmma(
     accumulates: bool = True,
 ) -> Tile:
     """Start adding the product of two descriptors' matrices to `sums`, or unless it `accumulates`, replacing them."""
-    detail = Wgmma(instruction, *transposed, accumulates)
+    detail = Wgmma(instruction, *map(bool, (*transposed, accumulates)))
     return wrap(builder().value("wgmma", a.value, b.value, sums.value, detail=detail))
 
 

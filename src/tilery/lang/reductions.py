@@ -8,7 +8,7 @@ from tilery.lang.lanes import exchange
 from tilery.lang.shuffling import gather
 from tilery.lang.tile import Tile, maximum, minimum
 from tilery.lang.tracing import lane_id, target
-from tilery.layout import Dim, Layout, shifted
+from tilery.layout import Dim, Layout, known_axis, shifted
 
 Combine = Callable[[Tile, Tile], Tile]
 
@@ -29,9 +29,7 @@ def reduce(tile: Tile, axis: int, combine: Combine) -> Tile:
 def checked_axis(tile: Tile, axis: int) -> int:
     if not isinstance(tile, Tile):
         raise TileryError(f"a tile is needed here, not {tile!r}; load it first")
-    if not isinstance(axis, int) or not -len(tile.shape) <= axis < len(tile.shape):
-        raise TileryError(f"a {tile.shape} tile has no axis {axis!r}")
-    return axis % len(tile.shape)
+    return known_axis(tile.shape, axis)
 
 
 def _fold(tile: Tile, dim: Dim, combine: Combine) -> Tile:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.lang.context import builder
+from tilery.lang.reductions import checked_axis
 from tilery.lang.shuffling import gather
 from tilery.lang.tile import Tile
 from tilery.layout import Dim, Layout
@@ -12,7 +13,7 @@ from tilery.layout import Dim, Layout
 
 def take(tile: Tile, axis: int, indices: Sequence[int], layout: Layout | None = None) -> Tile:
     """The elements at `indices` along `axis`, in `layout`; by default the tile's own."""
-    layout = layout or tile.layout
+    axis, layout = checked_axis(tile, axis), layout or tile.layout
     shape = (*tile.shape[:axis], len(indices), *tile.shape[axis + 1 :])
     if layout.shape != shape or not all(0 <= index < tile.shape[axis] for index in indices):
         raise TileryError(f"cannot take {list(indices)} from axis {axis} of a {tile.shape} tile into {layout.shape}")
@@ -25,7 +26,7 @@ def take(tile: Tile, axis: int, indices: Sequence[int], layout: Layout | None = 
 
 def concatenate(tiles: Sequence[Tile], axis: int) -> Tile:
     """Tiles of one shape and format, one after another along `axis`."""
-    layout = tiles[0].layout
+    axis, layout = checked_axis(tiles[0], axis), tiles[0].layout
     if any(tile.shape != layout.shape or tile.format is not tiles[0].format for tile in tiles):
         raise TileryError(f"only tiles of one shape and format can be concatenated, not {list(tiles)}")
     shape = (*layout.shape[:axis], layout.shape[axis] * len(tiles), *layout.shape[axis + 1 :])
@@ -34,6 +35,7 @@ def concatenate(tiles: Sequence[Tile], axis: int) -> Tile:
 
 def reinterpret(tile: Tile, format: Format, axis: int) -> Tile:
     """The same bits as wider or narrower elements, which are joined or split along `axis`, low bits first."""
+    axis = checked_axis(tile, axis)
     dims, old, new = list(tile.layout.dims), tile.format.bits, format.bits
     first = next((at for at, dim in enumerate(dims) if dim.hardware == "element"), len(dims))
     if new > old:

@@ -68,6 +68,8 @@ def grid(*axes: Index | tuple[Index, int]) -> tuple[Any, ...]:
     pairs = [axis if isinstance(axis, tuple) else (axis, 1) for axis in axes]
     pairs = [(as_index(extent), positive(size, "a span's size")) for extent, size in pairs]
     counts = [maximum(ceil_div(extent, size), 0) for extent, size in pairs]
+    if math.prod(each.value.literal or 1 for each in counts) >> 63:  # it would wrap as it is folded
+        raise TileryError("this grid has 2^63 programs or more; the most is 2^31")
     function.programs = math.prod(counts, start=scalar(1)).value
     point: list[Index | Span] = []
     rest = program_id()

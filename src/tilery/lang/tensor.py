@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.lang.spans import Span, as_index, positive
-from tilery.lang.tile import Index, Tile, ceil_div, minimum, scalar, where
+from tilery.lang.tile import Index, Tile, ceil_div, maximum, minimum, scalar, where
 from tilery.lang.tracing import scratch
 from tilery.lang.view import View
 
@@ -21,10 +21,16 @@ class Axis(NamedTuple):
     floor: Index | None = None  # elements before this one are outside too
 
     def through(self, span: Span) -> Axis:
+        def until(edge: Index) -> Index:
+            return ceil_div(edge - span.start, span.step)
+
         inside = isinstance(self.extent, int) and span.bound is not None and span.bound <= self.extent
-        extent = span.length if inside else minimum(ceil_div(self.extent - span.start, span.step), span.length)
-        is_clear = self.floor is None and span.bound is not None
-        floor = None if is_clear else ceil_div((0 if self.floor is None else self.floor) - span.start, span.step)
+        if self.floor is None and span.bound is not None:
+            extent, floor = span.length if inside else minimum(until(self.extent), span.length), None
+        else:
+            # The start may be any i64. With 0 <= floor <= extent, no sum that wraps can lift a guard.
+            extent = span.length if inside else minimum(maximum(until(maximum(self.extent, 0)), 0), span.length)
+            floor = as_index(minimum(maximum(until(0 if self.floor is None else self.floor), 0), extent))
         return Axis(as_index(extent), self.stride * span.step, span.size or None, floor)
 
 
@@ -98,6 +104,12 @@ class Tensor:
                 present = True if inside.value.literal else inside
         return replace(self, pointer=pointer, present=present, axes=(*axes, *self.axes[len(parts) :]))
 
+    def __iter__(self) -> NoReturn:
+        """Python would otherwise index it until it met an IndexError, which no guarded index raises."""
+        raise TileryError(
+            f"{self.name} cannot be iterated or unpacked; loop over its .shape with tl.range, and index it"
+        )
+
     def _index(self, given: Any) -> Index:
         index = as_index(given)
         if isinstance(index, int) and index < 0:
@@ -108,9 +120,9 @@ class Tensor:
         start = 0 if part.start is None else self._index(part.start)
         stop = axis.extent if part.stop is None else self._index(part.stop)
         step = 1 if part.step is None else positive(part.step, "a slice's step")
-        length = as_index(ceil_div(stop - start, step))
+        length = as_index(maximum(ceil_div(maximum(stop, start) - start, step), 0))
         bound = (stop if isinstance(stop, int) else inf) if isinstance(start, int) else None
-        return Span(start, max(length, 0) if isinstance(length, int) else 0, length, step, bound)
+        return Span(start, length if isinstance(length, int) else 0, length, step, bound)
 
     def __repr__(self) -> str:
         return f"Tensor({self.name}, {self.format}, {len(self.axes)} axes)"

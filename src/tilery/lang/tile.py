@@ -14,6 +14,7 @@ from tilery.lang.shuffling import Place, gather
 from tilery.layout import Layout, Point
 
 SCALAR = Layout(())
+_BY_VALUE = ("compare", "min", "max", "div", "mod", "shr")  # a number that had wrapped would change what these give
 
 
 def _operator(name: str, detail: str | None = None, reflected: bool = False) -> Callable[[Tile, Operand], Tile]:
@@ -122,6 +123,8 @@ class Tile:
         return _elementwise("neg", (self,)) if self.format.is_float else 0 - self
 
     def __abs__(self) -> Tile:
+        if self.format.kind == "unsigned":
+            return self
         return _elementwise("abs", (self,)) if self.format.is_float else maximum(self, -self)
 
     def __invert__(self) -> Tile:
@@ -161,7 +164,14 @@ def full(layout: Layout, number: float, format: Format) -> Tile:
     if not isinstance(number, int | float | numbers.Real):
         raise TileryError(f"a tile or a number is needed here, not {type(number).__name__}")
     plain = int(number) if isinstance(number, int | numbers.Integral) else float(number)
+    # A mask may be written with either sign.
+    if format.is_integer and isinstance(plain, int) and not -(1 << format.bits - 1) <= plain < 1 << format.bits:
+        raise _beyond(format, plain)
     return Tile(layout, [constant(Type(format, layout.size("element")), plain)] * layout.size("register"))
+
+
+def _beyond(format: Format, number: int) -> TileryError:
+    return TileryError(f"{format} holds {format.min} to {format.max}, not {number}; widen the tile with .to()")
 
 
 def scalar(number: Operand, format: Format | None = None) -> Tile:
@@ -175,7 +185,8 @@ def scalar(number: Operand, format: Format | None = None) -> Tile:
 def _aligned(operands: Iterable[Operand], layout: Layout | None = None) -> list[Tile]:
     """The operands in the layout of the largest. Python numbers take the format of the tiles."""
     operands = list(operands)
-    tiles = [each for each in operands if isinstance(each, Tile)] or [scalar(operands[0])]
+    tiles = [each for each in operands if isinstance(each, Tile)]
+    tiles = tiles or sorted(map(scalar, operands), key=lambda each: (f32, i64, boolean).index(each.format))
     layout = max(
         (*(tile.layout for tile in tiles), layout or SCALAR), key=lambda each: (sum(each.shape), len(each.shape))
     )
@@ -183,8 +194,12 @@ def _aligned(operands: Iterable[Operand], layout: Layout | None = None) -> list[
     return [each.relayout(layout) if isinstance(each, Tile) else full(layout, each, format) for each in operands]
 
 
-def _elementwise(name: str, operands: Iterable[Operand], detail: Any = None) -> Tile:
+def _elementwise(name: str, operands: tuple[Operand, ...], detail: Any = None) -> Tile:
     tiles, emit = _aligned(operands), builder().value
+    if name in _BY_VALUE and (format := tiles[0].format).is_integer:
+        for number in operands:
+            if isinstance(number, int | numbers.Integral) and not format.min <= int(number) <= format.max:
+                raise _beyond(format, int(number))
     registers = zip(*(tile.values for tile in tiles), strict=True)
     try:
         return Tile(tiles[0].layout, [emit(name, *values, detail=detail) for values in registers])

@@ -60,6 +60,8 @@ def scratch(size: int, alignment: int = 128) -> Tile:
     function = builder().function
     if alignment not in ((128,) if function.target.is_cpu else (128, 256, 512, 1024)):
         raise TileryError(f"scratch is aligned to 128 bytes, or on a GPU to 256, 512 or 1024, not to {alignment!r}")
+    if type(size) is not int or size < 0:
+        raise TileryError(f"scratch takes a number of bytes that is known while tracing, not {size!r}")
     start = round_up(function.scratch_bytes, alignment)
     function.scratch_bytes = start + round_up(size, 128)
     return wrap(builder().value("scratch", detail=(start, size)))
