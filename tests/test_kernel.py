@@ -77,6 +77,37 @@ def test_whatever_lies_outside_a_tensor_reads_as_zero(chip, transposed):
         assert not window(x, out, 0, far, far, emulate=chip).any()
 
 
+@pytest.mark.parametrize("chip", [None, "gfx942"])
+def test_no_start_is_far_enough_to_wrap_past_the_guards(chip):
+    @tilery.kernel("m n, t -> t M N")
+    def windows(x, starts, out):
+        (at,) = tl.grid(starts.shape[0])
+        start = tl.load(starts[at])
+        parts = x[:, tl.span(start, 32)], x[tl.span(start, 4)], x[:, 9:][:, start:], x[:, 0:0][:, tl.span(start, 32)]
+        parts += (x[:, tl.span(start, 32)][:, tl.span(-start, 32)],)
+        tl.store(out[at], sum(tl.load(part, tl.spread(4, 32)) for part in parts))
+
+    starts = np.array([2**63 - 1, 2**63 - 2, 2**63 - 9, -(2**63), 1 - 2**63, 2**62, -(2**62)])
+    for end in (False, True):
+        x = at_page_edge(np.ones((2, 3), np.float32), end)
+        assert not windows(x, starts, np.ones((7, 4, 32), np.float32), emulate=chip).any()
+
+
+def test_constants_that_only_compare_equal_are_kept_apart():
+    kernel = tilery.kernel("n -> n")(lambda x, out, *, by: tl.store(out[0], 1 / (tl.load(x[0]) * by[0])))
+    assert [kernel(np.ones(1), by=(zero,))[0] for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_returning_from_a_branch_is_refused():
+    def early(x, out):
+        with tl.when(tl.program_id() >= x.shape[0]):
+            return
+        tl.store(out[0], tl.load(x[0]))
+
+    with pytest.raises(TileryError, match=r"opposite condition\n.*: return"):
+        tilery.kernel("n -> n")(early)(np.ones(1))
+
+
 def test_indices_that_come_from_memory_are_guarded_too():
     @tilery.kernel("t, v d -> t d")
     def embed(tokens, table, out):
@@ -238,6 +269,7 @@ def test_launches_that_would_never_end_are_refused():
         (lambda x, out: tl.copy(x, out), "x is an input"),
         (lambda x, out: tl.buffer(tl.f32, x.shape[0]), "name that axis in capitals"),
         (lambda x, out: [*range(x.shape[0])], "tl.range or tl.spans"),
+        (lambda x, out: [*x], "x cannot be iterated"),
         (lambda x, out: x + 1, "a tensor is memory"),
         (lambda x, out: x[0, 0, 0], "x has 2 axes here, but was given 3"),
         (lambda x, out: x[-1], "do not count from the end"),
@@ -249,6 +281,8 @@ def test_launches_that_would_never_end_are_refused():
         (lambda x, out: tilery.engine(x.format).dot(x, x), "axis 0 of x has a run-time size"),
         (lambda x, out: tilery.engine(tl.i8).dot(x[:32], x[:, :32]), "would round x from f16"),
         (lambda x, out: tl.grid(tl.load(x[0, 0]).to(tl.i64)), "sizes and int arguments"),
+        (lambda x, out: tl.grid(tl.where(tl.scalar(0.5) > 0, 2, 1)), "sizes and int arguments"),
+        (lambda x, out: tl.spread(*x.shape), "name those axes in capitals"),
         (lambda x, out: (tl.grid(1), tl.grid(1)), "one grid"),
         (lambda x, out: tl.buffer(tl.f32, 1 << 30) and None, "bytes of scratch memory"),
         (lambda x, out: x, "returns nothing"),

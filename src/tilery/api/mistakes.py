@@ -1,8 +1,11 @@
 """Reporting a mistake in a user's function at its own line, and in its own terms."""
 
+import ast
+import linecache
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 from tilery.errors import TileryError, quoted
@@ -31,6 +34,37 @@ def at_the_authors_line(body: Callable[..., object], where: str) -> Iterator[Non
         hint = next((f"; {hint}" for words, hint in _HINTS.items() if words in str(error)), "")
         what = str(error) if isinstance(error, TileryError) else f"{type(error).__name__}: {error}{hint}"
         raise TileryError(f"{where}: {what}{quoted(line)}") from error
+
+
+def refuse_early_exits(body: Callable[..., object]) -> None:
+    """A traced branch's body always runs, so a `return` at its end would silently drop the rest of the kernel."""
+    code = body.__code__
+    lines = {line for _, _, line in code.co_lines()}
+    for line in _early_exits("".join(linecache.getlines(code.co_filename))):
+        if line in lines:
+            raise TileryError(
+                f"in {code.co_name}: Python takes this exit while tracing, whatever the condition; put the rest "
+                f"under tl.when with the opposite condition{quoted((code.co_filename, line))}"
+            )
+
+
+@lru_cache(maxsize=16)
+def _early_exits(source: str) -> list[int]:
+    """The lines that end a `with tl.when` by leaving, where more statements follow it."""
+    try:
+        blocks = [getattr(node, "body", None) for node in ast.walk(ast.parse(source))]
+    except SyntaxError:  # the file is no longer what was imported
+        return []
+    return [
+        each.body[-1].lineno
+        for block in blocks
+        if isinstance(block, list)
+        for each in block[:-1]
+        if isinstance(each, ast.With)
+        and isinstance(each.body[-1], ast.Return | ast.Continue | ast.Break)
+        and isinstance(call := each.items[0].context_expr, ast.Call)
+        and ast.unparse(call.func).rpartition(".")[2] == "when"
+    ]
 
 
 def authors_line(error: BaseException) -> tuple[str, int] | None:

@@ -18,6 +18,7 @@ from tilery.numerics.launch import Bits
 from tilery.runtime.arrays import is_tensor, numpy_dtype
 
 _STORED_AS = {tf32: f32, ue4m3: e4m3}
+_PART_ELEMENTS = 1 << 22
 
 
 def mma(
@@ -43,15 +44,25 @@ def mma(
     given = {"a": a, "b": b, **{field: each for field, each in others.items() if each is not None}}
     arrays = {field: _as_numpy(each, field) for field, each in given.items()}
     record = _record(name, chip, arrays, modifiers)
-    codes = {field: _codes(each, record, field) for field, each in arrays.items()}
-    codes.setdefault("c", np.zeros(numerics.operand_shape(record, "c"), numerics.bits_dtype(record.c)))
-    if record.sparse and index is None:
-        codes["a"], codes["index"] = _compressed(codes["a"], record)
-    if missing := [field for field in record.inputs if field not in codes]:
+    shape = numerics.operand_shape(record, "c")
+    arrays.setdefault("c", np.zeros(shape, numpy_dtype(record.c.format)))
+    if missing := [field for field in record.inputs if field not in (*arrays, "index")]:
         raise TileryError(f"{record.name} also needs {' and '.join(missing)}")
-    batch, flat = _flattened(codes, record)
-    d = numerics.multiply_add(record, chip, **flat)
-    d = d.reshape(*batch, *d.shape[1:])
+    small = {field: _converted(each, record, field) for field, each in arrays.items() if each.size <= _PART_ELEMENTS}
+    batch, arrays = _broadcast(arrays | small, record)
+    try:
+        d = np.empty((prod(batch), *shape), numerics.bits_dtype(record.result))
+        # A part at a time, so that converted and broadcast copies stay small, and Ctrl-C is heard.
+        step = max(1, _PART_ELEMENTS // (record.m * record.k + record.k * record.n + prod(shape)))
+        for first in range(0, len(d) or 1, step):
+            part = range(first, min(first + step, len(d)))
+            codes = {field: _codes(_part(each, batch, part), record, field) for field, each in arrays.items()}
+            if record.sparse and index is None:
+                codes["a"], codes["index"] = _compressed(codes["a"], record)
+            d[first : part.stop] = numerics.multiply_add(record, chip, **codes)
+    except (MemoryError, ValueError):
+        raise TileryError(f"a result of shape {batch + shape} cannot be allocated; pass a smaller batch") from None
+    d = d.reshape(batch + shape)
     if any(map(is_tensor, given.values())):
         torch = sys.modules["torch"]
         return torch.from_numpy(d).view(getattr(torch, record.result.format.dtype))
@@ -104,12 +115,13 @@ def _record(
 
 
 def _codes(array: Bits, record: Instruction, field: str) -> Bits:
-    fragment = record.inputs[field]
-    format = _STORED_AS.get(fragment.format, fragment.format)
+    return _converted(array, record, field).view(numerics.bits_dtype(record.inputs[field]))
+
+
+def _converted(array: Bits, record: Instruction, field: str) -> Bits:
+    format = _STORED_AS.get(own := record.inputs[field].format, own)
     dtype = np.dtype(bool) if format is b1 else numpy_dtype(format)
-    if array.dtype != dtype:
-        array = _exactly(array, dtype, format, f"{field} of {record.name}")
-    return array.view(numerics.bits_dtype(fragment))
+    return array if array.dtype == dtype else _exactly(array, dtype, format, f"{field} of {record.name}")
 
 
 def _exactly(array: Bits, dtype: np.dtype[Any], format: Format, what: str) -> Bits:
@@ -117,9 +129,11 @@ def _exactly(array: Bits, dtype: np.dtype[Any], format: Format, what: str) -> Bi
         wide = array.astype(np.float64)
         narrow = wide.astype(dtype)
         back = narrow.astype(np.float64)
-    inexact = (back != wide) & ~(np.isnan(back) & np.isnan(wide))
+        inexact = (back != wide) & ~(np.isnan(back) & np.isnan(wide))
+        if array.itemsize >= 8:  # f64 itself may have rounded it
+            inexact |= (wide.astype(array.dtype) != array) & ~np.isnan(wide)
     if inexact.any():
-        raise TileryError(f"{what} is {format}, which does not hold {wide[inexact][0]}; convert it to {dtype} first")
+        raise TileryError(f"{what} is {format}, which does not hold {array[inexact][0]!s}; convert it to {dtype} first")
     return narrow
 
 
@@ -127,8 +141,6 @@ def _compressed(a: Bits, record: Instruction) -> tuple[Bits, Bits]:
     """What a sparse instruction stores of a whole A, and its index."""
     assert record.index
     span, format = record.index.span, record.a.format
-    if a.shape[-2:] != (record.m, record.k):
-        raise TileryError(f"without index, a of {record.name} must be (..., {record.m}, {record.k}), not {a.shape}")
     choices = min(span, 4)
     parts = a.reshape(*a.shape[:-1], record.k // span, choices, span // choices)
     has_negative_zero = format.is_float and format.specials != "fnuz"
@@ -142,17 +154,28 @@ def _compressed(a: Bits, record: Instruction) -> tuple[Bits, Bits]:
     return stored, (low | high << 2).astype(np.uint8)
 
 
-def _flattened(codes: dict[str, Bits], record: Instruction) -> tuple[tuple[int, ...], dict[str, Bits]]:
-    """The batch's shape, and each operand with one batch axis."""
-    shapes = {field: numerics.operand_shape(record, field) for field in codes}
+def _broadcast(arrays: dict[str, Bits], record: Instruction) -> tuple[tuple[int, ...], dict[str, Bits]]:
+    """The batch's shape, and a view of each operand that has it."""
+    shapes = {field: numerics.operand_shape(record, field) for field in arrays}
+    if is_whole := record.sparse and "index" not in arrays:
+        shapes["a"] = record.m, record.k
     for field, shape in shapes.items():
-        if codes[field].shape[-len(shape) :] != shape:
+        if arrays[field].shape[-len(shape) :] != shape:
+            name = "without index, a" if is_whole and field == "a" else field
             wanted = ", ".join(map(str, shape))
-            raise TileryError(f"{field} of {record.name} must be (..., {wanted}), not {codes[field].shape}")
-    leading = [codes[field].shape[: -len(shape)] for field, shape in shapes.items()]
+            raise TileryError(f"{name} of {record.name} must be (..., {wanted}), not {arrays[field].shape}")
+    leading = [arrays[field].shape[: -len(shape)] for field, shape in shapes.items()]
     try:
         batch = np.broadcast_shapes(*leading)
+        return batch, {field: np.broadcast_to(arrays[field], batch + shape) for field, shape in shapes.items()}
     except ValueError:
         raise TileryError(f"the batch shapes {', '.join(map(str, leading))} do not broadcast") from None
-    whole = {field: np.broadcast_to(codes[field], batch + shape) for field, shape in shapes.items()}
-    return batch, {field: each.reshape(prod(batch), *shapes[field]) for field, each in whole.items()}
+
+
+def _part(array: Bits, batch: tuple[int, ...], part: range) -> Bits:
+    """Some of the batch, along one axis."""
+    if len(batch) == 1:
+        return array[part.start : part.stop]
+    if len(part) == prod(batch):
+        return array.reshape(len(part), *array.shape[len(batch) :])
+    return array[np.unravel_index(np.arange(part.start, part.stop), batch)]

@@ -7,7 +7,7 @@ import numpy as np
 from tilery.catalog.operands import TileFormat
 from tilery.emulator.cohort import Place
 from tilery.emulator.traffic import count_traffic
-from tilery.emulator.values import Lanes, dtype_of, element_at, uniform, unsigned
+from tilery.emulator.values import Lanes, dtype_of, uniform, unsigned
 from tilery.emulator.watcher import REGION_SHIFT
 from tilery.emulator.waves import Waves
 from tilery.errors import TileryError
@@ -93,18 +93,13 @@ def tile_store(op: Op, waves: Waves) -> None:
     waves.cohort.launch.changes += 1
 
 
-def _lane_by_lane(op: Op, waves: Waves, use: str) -> tuple[list[tuple[Place, list[int]]], Lanes]:
-    """Each active lane with its operands, and room for the results."""
-    active = waves.active()
-    operands = [waves.defined(op, each, use) for each in op.operands]
-    places = [(program, thread) for program, thread, _ in np.argwhere(active).tolist()]
-    results = np.zeros(active.shape, dtype_of(op.results[0].type.format))
-    return [(place, [element_at(each, *place).item() for each in operands]) for place in places], results
+def _room_for_results(op: Op, waves: Waves) -> Lanes:
+    return np.zeros(waves.active().shape, dtype_of(op.results[0].type.format))
 
 
 def atomic(op: Op, waves: Waves) -> None:
-    lanes, results = _lane_by_lane(op, waves, "an atomic's operand")
-    for place, (address, *values) in lanes:
+    results = _room_for_results(op, waves)
+    for place, (address, *values) in waves.each_lane(op, "an atomic's operand"):
         results[place] = _one_atomic(op, waves, place, address, values)
     waves.assign(op.results[0], results)
 
@@ -131,8 +126,8 @@ def call(op: Op, waves: Waves) -> None:
     launch = waves.cohort.launch
     if any(each.type.format is pointer for each in (*op.operands[1:], *op.results)):
         raise TileryError("the emulator's pointers mean nothing outside it, so a call can pass only integers")
-    lanes, results = _lane_by_lane(op, waves, "a call's argument")
-    for place, (address, *values) in lanes:
+    results = _room_for_results(op, waves)
+    for place, (address, *values) in waves.each_lane(op, "a call's argument"):
         area = launch.area_of(address)
         if area.function is None or address != area.start:
             what = f"calls {launch.describe(address)}, which is no function"

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from tilery.emulator.values import first_true
 from tilery.errors import TileryError, unknown
 from tilery.runtime.memory import address_of
 
@@ -23,6 +24,7 @@ ROLES = ("input", "inout", "output", "workspace")
 # The state of a byte. Those between these two hold garbage, as 255 less its mark. Gaps between elements are 0.
 UNWRITTEN, DEFINED = 1, 255
 ALLOCATION_ALIGNMENT = 256
+MOST_BYTES = 1 << 31
 _MAP_NORESERVE = 0x4000
 
 
@@ -56,9 +58,14 @@ class Buffer:
             raise TileryError(f"a buffer is made from a NumPy array of numbers, not {type(array).__name__}")
         if role not in ROLES:
             raise unknown("role", role, ROLES)
-        if role in ("inout", "output") and not array.flags.writeable:
+        self.is_written_back = role in ("inout", "output")
+        if self.is_written_back and not array.flags.writeable:
             raise TileryError(f"a read-only array can be an input, but not an {role}")
         self.role, self.array = role, array.view(f"V{array.itemsize}", np.ndarray)
+        if role == "input":  # a broadcast axis has only one element to copy
+            self.array = self.array[*(slice(None if stride else 1) for stride in array.strides), ...]
+        if self.array.nbytes > MOST_BYTES:
+            raise TileryError(f"the emulator takes arrays of up to 2^31 bytes, not {self.array.nbytes}; pass a part")
         low, high = byte_bounds(self.array) if array.size else (address_of(self.array),) * 2
         self.size = high - low
         self.first = address_of(self.array) - low  # where element 0 is
@@ -76,8 +83,8 @@ class Buffer:
     def first_unwritten(self) -> tuple[int, ...] | None:
         """The index of an element that does not hold a result."""
         missing = self._elements(self.state) != np.void(bytes([DEFINED]) * self.array.itemsize)
-        return tuple(map(int, np.unravel_index(missing.argmax(), missing.shape))) if missing.any() else None
+        return first_true(missing) if missing.any() else None
 
     def write_back(self) -> None:
-        if self.role in ("inout", "output"):
+        if self.is_written_back:
             self.array[...] = self._elements(self.data)

@@ -16,7 +16,7 @@ from tilery.emulator.launch import Area, Launch
 from tilery.emulator.values import Lanes, element_at, first_true
 from tilery.emulator.watcher import ATOMIC, MOST_SITES, THREAD_SHIFT, Fault, Grid, Region, Report, watcher
 from tilery.errors import quoted
-from tilery.ir import Op
+from tilery.ir import Function, Op
 from tilery.runtime.memory import address_of
 
 Place = tuple[int, int]  # a program of the cohort, and a thread of that program
@@ -40,6 +40,11 @@ def _strided(array: Lanes) -> tuple[Lanes, int, int]:
     return array, down if programs > 1 else 0, across if rows > 1 else 0
 
 
+def shadowed_scratch(function: Function) -> int:
+    """Bytes for one program's scratch: each with its state and, if lanes can race for it, three stamps."""
+    return function.scratch_bytes * (2 + 24 * (function.threads > 1))
+
+
 class Cohort:
     def __init__(self, launch: Launch, first: int, programs: int) -> None:
         function = launch.function
@@ -56,7 +61,7 @@ class Cohort:
         self.barriers_passed = np.zeros((programs, 1), np.int64)
         self._garbage: dict[int, Lanes] = {}  # by mark: where each lane last read memory that was never written
         self._scratch_bytes = programs * function.scratch_bytes
-        self._scratch = lazy_zeros(self._scratch_bytes * (26 if self.threads > 1 else 2))
+        self._scratch = lazy_zeros(programs * shadowed_scratch(function))
         regions = [self._region(number, area) for number, area in enumerate(launch.areas)]
         shift, length = self.wave.bit_length() - 1, self.clocks.known.shape[-1]
         grid = Grid(len(regions), first, self._stamped, shift, length, int(self.clocks.spans_grid))

@@ -9,8 +9,16 @@ import numpy as np
 from tilery.emulator import marks
 from tilery.emulator.values import Lanes, first_true, unsigned
 from tilery.emulator.waves import Held, Mask, Wait, Waves
+from tilery.errors import TileryError, quoted
 from tilery.ir import Block, Op, Value
 from tilery.ir.rules import CONTROL, PURE
+
+MOST_FOR_ROUNDS = 1 << 27  # known on entry, so refusing takes no time
+MOST_WHILE_ROUNDS = 1 << 18  # seconds of a short loop
+
+
+def _too_long(op: Op, what: str) -> TileryError:
+    return TileryError(f"the emulator follows a {what}{quoted(op.line)}")
 
 
 def _narrowed(mask: Mask, flags: Lanes) -> tuple[Mask, bool]:
@@ -92,6 +100,10 @@ class For(Body):
             raise waves.cohort.finding(
                 "deadlock", self.op, (program, thread), "enters a loop whose step is not positive"
             )
+        if (long := (stop.astype(float) - start) / step > MOST_FOR_ROUNDS).any() and (
+            long & runs & waves.active()
+        ).any():
+            raise _too_long(self.op, f"tl.range for up to {MOST_FOR_ROUNDS} rounds; use a smaller problem")
         if self._begin(waves, runs):
             waves.assign(self.block.params[0], start)
             _move(waves, self.block.params[1:], self.firsts)
@@ -114,17 +126,20 @@ class Repeat(Body):
     def enter(self, waves: Waves) -> None:
         if self._begin(waves, np.ones((1, 1, 1), bool)):
             _move(waves, self.block.params, self.firsts)
-            waves.changes_seen[self.op] = waves.cohort.launch.changes
+            waves.repeats[self.op] = 1, waves.cohort.launch.changes
 
     def end(self, waves: Waves) -> None:
         launch, carried, (flag, *following) = waves.cohort.launch, self.block.params, self.block.yields
         flags, changes = waves.defined(self.op, flag, "a condition"), launch.changes
-        idle = changes == waves.changes_seen[self.op] and not any(_differ(waves, *pair) for pair in self.deciding)
-        waves.changes_seen[self.op] = changes
+        rounds, seen = waves.repeats[self.op]
+        if rounds > MOST_WHILE_ROUNDS:
+            raise _too_long(self.op, f"tl.while_ for up to {MOST_WHILE_ROUNDS} rounds; does this one ever end?")
+        idle = changes == seen and not any(_differ(waves, *pair) for pair in self.deciding)
+        waves.repeats[self.op] = rounds + 1, changes
         _move(waves, carried, following, carried)
         if self._again(waves, flags, carried) and (idle or self.polls):
             wait = Wait(self.op, lambda: not idle or launch.changes != changes, "spins in a loop that nothing can end")
-            waves.suspend(waves.by_wave(waves.active()).any(2), wait)  # type: ignore[arg-type]
+            waves.suspend(waves.active_waves(), wait)
 
 
 def _deciding(block: Block) -> list[tuple[Value, Value]]:

@@ -73,7 +73,7 @@ def tensor_load(op: Op, waves: Waves) -> None:
     cohort, map = waves.cohort, op.detail
     for at in (0, 1):
         _pointers(op, waves, at, waves.active(), scratch=True)
-    for place, (to, address, tensor, *corner) in mbarriers.each_lane(op, waves):
+    for place, (to, address, tensor, *corner) in waves.each_lane(op, "an operand of tensor_load"):
         mbarrier, program = mbarriers.find(op, cohort, place, address), place[0]
         if to % _BOX_ALIGNMENT or (tensor + corner[0] * map.format.bytes) % PIECE or tensor % PIECE:
             what = f"gives tensor_load {cohort.launch.describe(to)} and {cohort.launch.describe(tensor)} from {corner}"

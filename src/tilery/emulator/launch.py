@@ -122,5 +122,5 @@ def _in_order(function: Function, arguments: Sequence[Any] | Mapping[str, Any]) 
 def _require_apart(buffers: dict[str, Buffer]) -> None:
     """Each buffer is a copy, so a store through one would not show in another."""
     for (name, first), (other, second) in combinations(buffers.items(), 2):
-        if first.role == second.role == "inout" and np.shares_memory(first.array, second.array):
+        if first.is_written_back and second.is_written_back and np.shares_memory(first.array, second.array):
             raise TileryError(f"{name} and {other} overlap; pass the same array for both, or separate ones")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tilery.emulator.background import Mbarrier
@@ -17,12 +15,6 @@ from tilery.ir import Op
 from tilery.ir.nvidia_rules import WARPGROUP
 
 _BYTES = 8
-
-
-def each_lane(op: Op, waves: Waves) -> Iterator[tuple[Place, list[int]]]:
-    operands = [waves.defined(op, each, f"an operand of {op.name}") for each in op.operands]
-    for program, thread, _ in np.argwhere(waves.active()).tolist():
-        yield (program, thread), [element_at(each, program, thread).item() for each in operands]
 
 
 def require_space(op: Op, cohort: Cohort, addresses: Lanes, active: Lanes, scratch: bool) -> None:
@@ -39,7 +31,7 @@ def require_space(op: Op, cohort: Cohort, addresses: Lanes, active: Lanes, scrat
 def init(op: Op, waves: Waves) -> None:
     cohort = waves.cohort
     require_space(op, cohort, waves.defined(op, op.operands[0], "an address"), waves.active(), scratch=True)
-    for place, (address,) in each_lane(op, waves):
+    for place, (address,) in waves.each_lane(op, "an mbarrier's address"):
         cohort.store(op, uniform(address, pointer), uniform(_BYTES, i64), uniform(0, i64), None, _BYTES, place)
         nothing = np.zeros_like(cohort.clocks.known[:, 0, 0])
         cohort.background.mbarriers[place[0], address] = Mbarrier(op.detail, op.detail, nothing)
@@ -67,7 +59,7 @@ def count(cohort: Cohort, mbarrier: Mbarrier, program: int, wave: int, arrivals:
 
 def arrive(op: Op, waves: Waves) -> None:
     cohort = waves.cohort
-    for place, (address,) in each_lane(op, waves):
+    for place, (address,) in waves.each_lane(op, "an mbarrier's address"):
         mbarrier, named = find(op, cohort, place, address), cohort.launch.describe(address)
         if not mbarrier.pending:
             what = f"arrives at {named}, whose phase has had its {mbarrier.expected} and awaits {mbarrier.bytes} bytes"
@@ -82,7 +74,7 @@ def wait(op: Op, waves: Waves) -> None:
     cohort, active = waves.cohort, waves.active()
     addresses, parities = (waves.defined(op, each, "an operand of mbarrier_wait") for each in op.operands)
     waiting: dict[tuple[int, int, int], Mbarrier] = {}
-    here: Lanes = waves.by_wave(active).any(2)  # type: ignore[assignment]
+    here = waves.active_waves()
     keys = waves.by_wave(np.where(active, 2 * addresses + parities, 0))
     for program, wave in np.argwhere(here).tolist():
         for key, lane in zip(*np.unique(keys[program, wave], return_index=True), strict=True):
@@ -107,7 +99,7 @@ def wait(op: Op, waves: Waves) -> None:
 
 def proxy_fence(op: Op, waves: Waves) -> None:
     clocks = waves.cohort.clocks
-    here: Lanes = waves.by_wave(waves.active()).any(2)  # type: ignore[assignment]
+    here = waves.active_waves()
     clocks.end_epoch(here, slice(SCRATCH, None))
     at = np.nonzero(here)
     clocks.known[FENCED][at] = clocks.known[SCRATCH][at]

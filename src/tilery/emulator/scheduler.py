@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.emulator.cohort import Cohort
+from tilery.emulator.cohort import Cohort, shadowed_scratch
 from tilery.emulator.findings import finding, with_cause
 from tilery.emulator.launch import Launch
 from tilery.emulator.progress import showing_progress
@@ -19,6 +19,7 @@ from tilery.errors import TileryError
 from tilery.ir import Function, verify
 
 COHORT_LANES, COHORT_PROGRAMS = 4096, 256  # enough to hide Python's cost, and few enough for the caches
+COHORT_SCRATCH = 1 << 29  # mostly untouched, but it counts against a limit on address space
 MOST_ATOMIC_WAVES = 1 << 14  # each has a clock that lists all the others
 
 
@@ -39,17 +40,22 @@ def run(
         most = MOST_ATOMIC_WAVES // function.waves
     if isinstance(programs, bool) or not isinstance(programs, int | np.integer) or not 0 <= programs <= most:
         raise TileryError(f"the emulator runs from 0 to {most} programs of this kernel, not {programs!r}")
-    launch = Launch(function, arguments, int(programs))
-    with np.errstate(all="ignore"), showing_progress(launch, multiply_adds):
-        _schedule(launch, _cohorts(launch, program))
-    _require_results(launch)
+    try:
+        launch = Launch(function, arguments, int(programs))
+        with np.errstate(all="ignore"), showing_progress(launch, multiply_adds):
+            _schedule(launch, _cohorts(launch, program))
+        _require_results(launch)
+    except MemoryError:
+        raise TileryError(f"memory ran out while emulating {function.name}; use smaller arrays or tiles") from None
     for buffer in launch.buffers.values():
         buffer.write_back()
     return record(launch.statistics)
 
 
 def _cohorts(launch: Launch, program: Program) -> Iterator[Cohort]:
-    size = max(1, min(COHORT_PROGRAMS, COHORT_LANES // launch.function.threads))
+    function = launch.function
+    fitting = COHORT_SCRATCH // max(shadowed_scratch(function), 1)
+    size = max(1, min(COHORT_PROGRAMS, COHORT_LANES // function.threads, fitting))
     for first in range(0, launch.programs, size):
         cohort = Cohort(launch, first, min(size, launch.programs - first))
         cohort.agents.append(Waves(cohort, program.steps, program.constants | launch.arguments))

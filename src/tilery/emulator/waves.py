@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from tilery.emulator import marks
-from tilery.emulator.cohort import Cohort
+from tilery.emulator.cohort import Cohort, Place
 from tilery.emulator.findings import Finding
-from tilery.emulator.values import Lanes, first_true
+from tilery.emulator.values import Lanes, element_at, first_true
 from tilery.ir import Op, Value
 
 Step = Callable[["Waves"], None]
@@ -33,7 +33,7 @@ class Waves:
         self.at = 0
         self.mask: Mask = None
         self.outer: list[Mask] = []  # the mask outside each loop or branch that it is in
-        self.changes_seen: dict[Op, int] = {}  # when each `repeat` began its round
+        self.repeats: dict[Op, tuple[int, int]] = {}  # each one's round, and the launch's changes when that began
         self.members = np.ones((cohort.programs, cohort.waves), bool)
         self.wait: Wait | None = None
 
@@ -68,11 +68,7 @@ class Waves:
 
     def _split(self, waves: Lanes) -> Waves:
         other = copy(self)
-        other.registers, other.marks, other.changes_seen = (
-            dict(self.registers),
-            dict(self.marks),
-            dict(self.changes_seen),
-        )
+        other.registers, other.marks, other.repeats = dict(self.registers), dict(self.marks), dict(self.repeats)
         other._keep(waves)
         self._keep(self.members & ~waves)
         self.cohort.agents.append(other)
@@ -113,12 +109,21 @@ class Waves:
     def by_wave(self, flags: Lanes) -> Lanes:
         return flags.reshape(*self.members.shape, self.cohort.wave)
 
+    def active_waves(self) -> Lanes:
+        """Which (program, wave) have any lane in the mask."""
+        return np.asarray(self.by_wave(self.active()).any(2))
+
+    def each_lane(self, op: Op, use: str) -> Iterator[tuple[Place, list[int]]]:
+        """Each active lane in turn, with its operands."""
+        operands = [self.defined(op, each, use) for each in op.operands]
+        for program, thread, _ in np.argwhere(self.active()).tolist():
+            yield (program, thread), [element_at(each, program, thread).item() for each in operands]
+
     def whole_waves(self, op: Op, what: str) -> Lanes:
         """Which (program, wave) take part in an operation that needs all of a wave's lanes."""
         if self.mask is None:
             return self.members
-        active = self.by_wave(self.active())
-        some: Lanes = active.any(2)  # type: ignore[assignment]
+        active, some = self.by_wave(self.active()), self.active_waves()
         if (absent := some[..., None] & ~active).any():
             program, wave, lane = first_true(absent)
             what = f"skips {what} that lane {active[program, wave].argmax()} of its wave reaches"

@@ -161,7 +161,7 @@ def hold(op: Op, waves: Waves) -> None:
 
     lanes, marked = waves.held(op.operands[0])
     waves.assign(op.results[0], numbered(lanes), None if marked is None else numbered(marked))
-    waves.cohort.background.unfenced |= waves.by_wave(waves.active()).any(2)
+    waves.cohort.background.unfenced |= waves.active_waves()
 
 
 def read(op: Op, waves: Waves) -> None:
@@ -173,7 +173,7 @@ def read(op: Op, waves: Waves) -> None:
             raise cohort.finding("race", op, (program, wave * cohort.wave), what)
     lanes = sums[..., piece].copy().view(dtype_of(op.results[0].type.format))
     waves.assign(op.results[0], lanes, None if marked is None else marked[..., piece].copy())
-    cohort.background.unfenced |= waves.by_wave(waves.active()).any(2)
+    cohort.background.unfenced |= waves.active_waves()
 
 
 def fence(op: Op, waves: Waves) -> None:

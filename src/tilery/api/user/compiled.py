@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilery import lang as tl
-from tilery.api.mistakes import at_the_authors_line
+from tilery.api.mistakes import at_the_authors_line, refuse_early_exits
 from tilery.api.report import Report, measure
 from tilery.api.stages import Stages
 from tilery.api.user.signature import Signature
@@ -20,7 +20,7 @@ from tilery.formats import Format
 from tilery.ir import Function, verify
 from tilery.ir.evaluation import count_programs, grid_operations
 
-Constants = tuple[tuple[str, type, Any], ...]  # with their types, since 1 == 1.0
+Constants = tuple[tuple[str, object, Any], ...]  # with their kinds, since 1 == 1.0
 
 
 class Operand(NamedTuple):
@@ -98,6 +98,7 @@ def trace(body: Callable[..., object], signature: Signature, variant: Variant, w
         if body(*tensors, *numbers, **{name: value for name, _, value in variant.constants}) is not None:
             raise TileryError("a kernel returns nothing; store its results in the arrays after its signature's ->")
 
+    refuse_early_exits(body)
     with at_the_authors_line(body, f"in {signature.name}, for {variant.target.name}"):
         function = tl.trace(enter, variant.target, params, _symbol(signature.name), waves=waves)
         grid_operations(function)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial, update_wrapper
+from numbers import Real
 from typing import Any
 
 from tilery.api.tuning import winners
@@ -166,7 +167,7 @@ class Kernel:
                 hash(bound[name])
             except TypeError:
                 raise TileryError(f"{name} is compiled in, so it must be hashable, as a tuple is") from None
-        return tuple((name, type(bound[name]), bound[name]) for name in self.signature.constants)
+        return tuple((name, _kind(bound[name]), bound[name]) for name in self.signature.constants)
 
     def _trace(self, variant: Variant) -> CompiledKernel:
         return trace(self.body, self.signature, variant, 1 if variant.target.is_cpu else self.waves)
@@ -192,6 +193,13 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.signature.name}: {self.signature.text}>"
+
+
+def _kind(value: object) -> object:
+    """What tells apart constants that compare equal, as 1 and 1.0 do, or 0.0 and -0.0."""
+    if isinstance(value, tuple):
+        return type(value), *map(_kind, value)
+    return repr(value) if isinstance(value, Real) and not isinstance(value, int) else type(value)
 
 
 def _size(axis: str, size: Any) -> int:

@@ -52,10 +52,13 @@ class Launch:
         self.words = list(
             map(_word, self.numbers, (each.type.format for each in function.body.params[len(self.arrays) :]))
         )
-        self.programs = count_programs(function, integers) or 0
-        if self.programs > MOST_PROGRAMS:
-            raise TileryError(f"these arguments give {self.signature.name} {self.programs} programs; the most is 2^31")
-        self.work = estimate_work(function, integers, self.programs)
+        programs = count_programs(function, integers)
+        if programs is None or not 0 <= programs <= MOST_PROGRAMS:
+            raise TileryError(
+                f"these arguments give {self.signature.name} {programs or 'too many'} programs; the most is 2^31"
+            )
+        self.programs, self.work = programs, estimate_work(function, integers, programs)
+        self.most_work = estimate_work(function, integers, programs, at_worst=True)
         self._spans = [array.span() for array in self.arrays.values()]
 
     def _new_output(self, name: str, given: Mapping[str, Array | None], sizes: dict[str, int]) -> Array:

@@ -12,8 +12,9 @@ from tilery.api.user.compiled import Code
 from tilery.api.user.launch import Launch
 from tilery.catalog import Target
 from tilery.errors import TileryError
+from tilery.ir import Function
 from tilery.kernels.cpu.schedule import WORK_PER_THREAD
-from tilery.runtime import arrays, threads
+from tilery.runtime import arrays, interrupts, threads
 from tilery.runtime.amx import without_amx
 from tilery.runtime.arrays import Array, Signature
 from tilery.runtime.entry import Door
@@ -21,7 +22,9 @@ from tilery.runtime.host import host_target, resolve_target
 from tilery.runtime.jit import compiled
 from tilery.runtime.memory import address_of
 
-MOST_EMULATED_WORK = 1 << 34
+MOST_EMULATED_WORK, MOST_EMULATED_IN_ONE = 1 << 34, 1 << 28  # operations: of a launch, and of one program
+# Up to these, a launch comes back to Python between programs often enough for Ctrl-C.
+_SHORT_LAUNCH, _SHORT_PROGRAM = 1 << 40, 1 << 28
 
 Planner = Callable[[Target], Launch]
 
@@ -52,19 +55,29 @@ class Place:
         on_tiles = [each for each in launch.kernel.instructions if each.unit == "tiles"]
         if launch.kernel.uses_amx and not amx.may_run(self.target, on_tiles):
             launch = plan(without_amx(self.target))
-        function = launch.kernel.function
         # The estimate counts operations, of which a core does several at once.
         count = max(1, min(self.threads, launch.programs, launch.work // (4 * WORK_PER_THREAD)))
-        kernel = compiled(function.name, Code.trace, launch.kernel.code, function.target)
-        return threads.launcher(kernel, launch.programs, count, launch.work, range(len(launch.arrays)), launch.words)
+        function, work = launch.kernel.function, min(launch.work, _SHORT_LAUNCH)
+        may_last = launch.most_work > min(_SHORT_LAUNCH, launch.programs * _SHORT_PROGRAM)
+        kernel = compiled(function.name, _watching if may_last else Code.trace, launch.kernel.code, function.target)
+        pointers = range(len(launch.arrays) + may_last)
+        enter = threads.launcher(kernel, launch.programs, count, work, pointers, launch.words)
+        return interrupts.interruptible(enter) if may_last else enter
+
+
+def _watching(code: Code, target: Target) -> Function:
+    return interrupts.watching(code.function)
 
 
 class Emulator(Place):
     def door(self, launch: Launch, plan: Planner) -> Door:
         from tilery import emulator
 
-        if launch.work > MOST_EMULATED_WORK:
-            raise TileryError(f"the emulator runs up to 2^34 operations, not about {launch.work}; use smaller arrays")
+        if launch.work > min(MOST_EMULATED_WORK, launch.programs * MOST_EMULATED_IN_ONE):
+            raise TileryError(
+                f"the emulator runs up to 2^34 operations, and 2^28 in each program, but this launch has about "
+                f"{launch.work} in {launch.programs}; use smaller arrays"
+            )
 
         def buffer(name: str, address: int) -> emulator.Buffer:
             is_written = name in launch.signature.outputs
