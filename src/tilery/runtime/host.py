@@ -79,7 +79,7 @@ def _default_target() -> Target:
 
 
 def _l2_bytes() -> int:
-    """One hardware thread's share of the L2 cache, within the range that blocks are sized for."""
+    """The L2 cache's share for each two hardware threads that use it, within the range that blocks are sized for."""
     folder = Path("/sys/devices/system/cpu/cpu0/cache/index2")
     try:
         size = int((folder / "size").read_text().strip().removesuffix("K")) * 1024
@@ -92,23 +92,22 @@ def _l2_bytes() -> int:
 def usable_cpus(root: Path = Path("/")) -> int:
     """How many threads can run at once, given this process's affinity and its control groups' CPU quotas."""
     limits = [len(os.sched_getaffinity(0))]
-    for line in _words(root / "proc/self/cgroup"):
+    for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = [*line.split(":", 2), "", ""][:3]
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
         for each in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / each
-            quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-                folder / "cpu.cfs_period_us"
-            )
+            old = f"{_text(folder / 'cpu.cfs_quota_us')} {_text(folder / 'cpu.cfs_period_us')}"
+            quota = (_text(folder / "cpu.max") or old).split()
             if len(quota) == 2 and quota[0].isdigit():
                 limits.append(int(quota[0]) // int(quota[1]))
     return max(1, min(limits))
 
 
-def _words(path: Path) -> list[str]:
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())  # a group's name may be any bytes
     except OSError:
-        return []
+        return ""
