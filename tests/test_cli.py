@@ -13,7 +13,7 @@ from helpers import EXAMPLES
 
 from tilery import cli, emulator
 from tilery.catalog import TARGETS
-from tilery.cli import trial
+from tilery.cli import operands, trial
 
 
 @pytest.fixture
@@ -54,6 +54,12 @@ def test_json_has_no_nan(tilery, monkeypatch):
 
 def test_long_integer_sums_do_not_wrap(tilery):
     assert tilery("run -m 2 -n 2 -k 300000 --a u8")[0] == 0
+
+
+def test_a_sum_that_cancels_is_judged_by_its_terms():
+    check = operands._checker(np.array([[1.0, 1]]), np.array([[1], [2**-30 - 1]]), None, None, 1e-6)
+    assert check(np.zeros((1, 1), np.float32))[1]
+    assert not check(np.full((1, 1), 1e-4, np.float32))[1]
 
 
 def test_what_a_kernels_file_prints_is_not_output(tilery, tmp_path):
@@ -114,6 +120,13 @@ def test_a_chip_that_is_not_here_is_emulated(tilery):
     code, out, _ = tilery("run --target mi300x -m 40 --bias --activation gelu")
     assert code == 0
     assert all(words in out for words in ("gfx942", "emulator", "40x128x128 f16+bias+gelu", " ok ", "No finding"))
+
+
+def test_hoppers_short_fp8_sums_pass_under_the_instructions_own_name(tilery):
+    code, out, _ = tilery("run --target h100 --a e4m3 --json")
+    (outcome,) = json.loads(out)
+    assert (code, outcome["instruction"][:5]) == (0, "wgmma")
+    assert 1e-5 < outcome["error"] < 1e-3
 
 
 def test_run_on_all_targets_leaves_out_those_that_refuse(tilery, monkeypatch):

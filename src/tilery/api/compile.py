@@ -47,7 +47,7 @@ class CompiledMatmul(Stages):
     engine: Engine | GpuEngine
     schedule: dict[str, int | str]
     notes: list[str] = field(repr=False)
-    problem: Problem | None = field(default=None, repr=False)
+    problem: Problem = field(repr=False)
     finishers: int = 0  # where a GPU splits K, the programs of the second launch
     workspace_bytes: int = 0
 
@@ -90,10 +90,8 @@ def compile_matmul(
         instruction = str(instruction).lower()
     wanted = options.schedule_from(schedule)
     if chip.is_cpu:
-        return replace(_for_cpu(problem, chip, instruction, options.for_cpu(wanted, chip)), problem=problem)
-    return replace(
-        _for_gpu(problem, chip, instruction, options.for_gpu(wanted, chip) or GpuSchedule()), problem=problem
-    )
+        return _for_cpu(problem, chip, instruction, options.for_cpu(wanted, chip))
+    return _for_gpu(problem, chip, instruction, options.for_gpu(wanted, chip) or GpuSchedule())
 
 
 def _problem(target: Target, sizes: tuple[Any, ...], types: tuple[Any, ...], b_layout: str, bias: bool) -> Problem:
@@ -142,7 +140,9 @@ def _for_cpu(problem: Problem, target: Target, instruction: str | None, schedule
         notes.insert(
             0, "The transpose is computed, which suits these operands better, so A and B below have changed places."
         )
-    return CompiledMatmul(matmul.trace_fixed(recipe, geometry, chosen.transposed), recipe.engine, tiling, notes)
+    return CompiledMatmul(
+        matmul.trace_fixed(recipe, geometry, chosen.transposed), recipe.engine, tiling, notes, problem
+    )
 
 
 def _for_gpu(problem: Problem, target: Target, instruction: str | None, schedule: GpuSchedule) -> CompiledMatmul:
@@ -152,7 +152,7 @@ def _for_gpu(problem: Problem, target: Target, instruction: str | None, schedule
     chosen = choice.plan(problem, target, schedule)
     described = choice.describe(chosen, named=bool(schedule.instruction))
     finishers = sum(launch.programs for launch in chosen.launches[1:])
-    return CompiledMatmul(choice.trace(chosen), *described, finishers=finishers, workspace_bytes=chosen.workspace_bytes)
+    return CompiledMatmul(choice.trace(chosen), *described, problem, finishers, chosen.workspace_bytes)
 
 
 def _why(problem: Problem, engine: Engine, named: str | None) -> list[str]:

@@ -9,12 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilery.api import options
+from tilery.api.compile import compile_matmul
+from tilery.api.packed import pack
 from tilery.api.quantize import quantize
-from tilery.catalog import Target
+from tilery.catalog import Instruction, Target
+from tilery.catalog.models import model
 from tilery.cli.options import Product
 from tilery.errors import TileryError
 from tilery.formats import Format, bf16, f32, f64, i32
 from tilery.runtime.arrays import numpy_dtype
+from tilery.runtime.host import host_target
 from tilery.runtime.memory import allocate
 from tilery.scaled_formats import ScaledFormat
 
@@ -39,11 +43,15 @@ class Operands(NamedTuple):
     options: dict[str, Any]  # for matmul
     values: tuple[NDArray[Any], NDArray[Any]]  # of a and b
     sums: Format
+    instruction: Instruction
     check: Callable[[Any], tuple[float, bool]]  # a result's error against float64, and whether it passes
 
 
-def make(case: Product, target: Target, emulated: bool) -> Operands:
+def make(case: Product, target: Target, b_layout: str, emulated: bool) -> Operands:
     m, n, k = case.sizes
+    # The compiler's refusals come before any operand is made.
+    name = "host" if target is host_target() else target.name
+    instruction = compile_matmul(name, **case._asdict(), b_layout=b_layout).engine.instruction
     _require_modest(m, n, k, emulated)
     left, right = options.operand_formats(case.a, case.b)
     result, sums = options.result_format(left, right, case.out), f64 if f64 in (left, right) else f32
@@ -53,11 +61,15 @@ def make(case: Product, target: Target, emulated: bool) -> Operands:
     allocate(needed, f"a {m}x{n}x{k} product")
     rng = np.random.default_rng(0)
     (a, a_values), (b, b_values) = _operand(rng, left, (m, k), 1), _operand(rng, right, (k, n), 0)
+    if isinstance(b, np.ndarray) and b_layout != "kn":
+        b = pack(b) if b_layout == "packed" else np.ascontiguousarray(b.T).T
     bias = random(rng, result, n) if case.bias else None
     given = {"bias": bias, "activation": case.activation, "out_dtype": result, "precision": case.precision}
     tolerance = _tolerance(sums, result, k, case.precision != "exact", target)
+    if kept := model(instruction, target).result_bits:  # NVIDIA's fp8 engines cut each step's sum short
+        tolerance += 2.0 ** (3 - kept)
     check = _checker(a_values, b_values, bias, case.activation, tolerance)
-    return Operands(a, b, given, (a_values, b_values), sums, check)
+    return Operands(a, b, given, (a_values, b_values), sums, instruction, check)
 
 
 def _require_modest(m: int, n: int, k: int, emulated: bool) -> None:
@@ -117,9 +129,13 @@ def _checker(
     @cache  # and not before it is needed, since NumPy's threads would spin while the product is timed
     def reference() -> tuple[Floats, float]:
         sums = np.zeros((len(rows), len(columns))) + (0 if bias is None else bias[columns].astype(np.float64))
+        squares = np.zeros_like(sums)
         for at in range(0, len(b), step):
-            sums += a[rows, at : at + step].astype(np.float64) @ b[at : at + step].take(columns, 1).astype(np.float64)
-        return _REFERENCES[activation](sums), np.abs(sums).max() or 1
+            x, y = a[rows, at : at + step].astype(np.float64), b[at : at + step].take(columns, 1).astype(np.float64)
+            sums += x @ y
+            squares += x**2 @ y**2
+        # The few sums of a small result may all cancel, which does not make their rounding any smaller.
+        return _REFERENCES[activation](sums), max(np.abs(sums).max(), np.sqrt(squares.max())) or 1
 
     def check(got: Any) -> tuple[float, bool]:
         (expected, largest), seen = reference(), got[np.ix_(rows, columns)].astype(np.float64)

@@ -72,7 +72,7 @@ def _print(outcomes: "list[Outcome]", host: str) -> None:
         print(f"Ran on this machine's hardware {host}, with B packed.")
         print("NumPy multiplies the same values as float32 or float64.")
         if any(outcome.disturbed for outcome in outcomes):
-            print("Other programs kept this one waiting, which slows NumPy most. Time it again on a quiet machine.")
+            print("? Other programs kept this one waiting, which slows NumPy most. Time it again on a quiet machine.")
     if "emulator" in places:
         print("What is not here ran in the emulator, with all its checks on. That time says nothing of the chip's.")
     for outcome in outcomes:
@@ -95,5 +95,7 @@ def _row(outcome: "Outcome") -> tuple[str, ...]:
         error + ("ok" if outcome.passed else "FAILED"),
         f"{outcome.seconds * 1e3:.3g} ms" if outcome.seconds < 0.9995 else f"{outcome.seconds:.1f} s",
         "" if outcome.gigaops is None else f"{outcome.gigaops:.0f}",
-        "" if outcome.numpy_seconds is None else f"{outcome.numpy_seconds / outcome.seconds:.2f}x",
+        ""
+        if outcome.numpy_seconds is None
+        else f"{outcome.numpy_seconds / outcome.seconds:.2f}x" + "?" * outcome.disturbed,
     )

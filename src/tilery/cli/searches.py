@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tilery.api.compile import compile_matmul
-from tilery.api.packed import pack
 from tilery.api.tuning import matmul
 from tilery.api.tuning.search import Tuning
 from tilery.api.user import Kernel
@@ -49,13 +47,11 @@ def _fetched(result: Any) -> Any:
 
 
 def of_matmul(case: Product, target: str, b_layout: str, seconds: float, gpu: Any) -> Tuning:
-    compile_matmul(target, **case._asdict(), b_layout=b_layout)  # its refusals come before any operand is made
-    made = operands.make(case, resolve_target(target), emulated=False)
-    a, b = made.a, made.b
-    if isinstance(b, np.ndarray) and b_layout != "kn":
-        b = pack(b) if b_layout == "packed" else np.ascontiguousarray(b.T).T
+    made = operands.make(case, resolve_target(target), b_layout, emulated=False)
     options: dict[str, Any] = made.options | {"bias": _moved(made.options["bias"], gpu), "seconds": seconds}
-    return matmul.tune(_moved(a, gpu), _moved(b, gpu), **options, check=lambda got: made.check(_fetched(got))[1])
+    return matmul.tune(
+        _moved(made.a, gpu), _moved(made.b, gpu), **options, check=lambda got: made.check(_fetched(got))[1]
+    )
 
 
 def of_kernel(

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilery.api import options
-from tilery.api.compile import compile_matmul
 from tilery.api.matmul import matmul
-from tilery.api.packed import pack
 from tilery.catalog import Target
 from tilery.cli import operands
 from tilery.cli.options import Product
@@ -40,17 +38,15 @@ def try_case(case: Product, target: Target) -> Outcome:
     """On the hardware if it is here, and else in the emulator."""
     (m, n, k), emulate = case.sizes, None if can_run(target) else target.name
     with standing_in_for(host_target() if emulate else target):
-        layout = "packed" if target.is_cpu else "kn"
-        instruction = compile_matmul(emulate or "host", **case._asdict(), b_layout=layout).engine.instruction
-        made = operands.make(case, target, bool(emulate))
-        multiply = partial(matmul, made.a, pack(made.b), **made.options, emulate=emulate)
+        made = operands.make(case, target, "packed" if target.is_cpu else "nk", bool(emulate))
+        multiply = partial(matmul, made.a, made.b, **made.options, emulate=emulate)
         got, seconds, measures = _emulated(multiply) if emulate else _timed(multiply, made, 2 * m * n * k)
     error, passed = (None, False) if got is None else made.check(got)
     left, right = options.operand_formats(case.a, case.b)
     fused = "".join(f"+{part}" for part in ("bias" if case.bias else None, case.activation) if part)
     product = f"{m}x{n}x{k} {left if left is right else f'{left}*{right}'}{fused}"
     ran_on = "emulator" if emulate else "hardware"
-    return Outcome(target.name, ran_on, product, instruction.name, error, passed, seconds, **measures)
+    return Outcome(target.name, ran_on, product, made.instruction.name, error, passed, seconds, **measures)
 
 
 def _timed(multiply: Callable[[], Any], made: operands.Operands, operations: int) -> tuple[Any, float, dict[str, Any]]:

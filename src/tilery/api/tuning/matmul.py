@@ -132,7 +132,7 @@ def rank(target: str, *, seconds: float = 30, **problem: Any) -> Tuning:
 def _estimate(kernel: CompiledMatmul) -> float:
     """A SIMD's cycles for each useful multiply-add. On a GPU, loads, edges and idle compute units count too."""
     report, problem, target, cost = kernel.report, kernel.problem, kernel.function.target, issue_cost(kernel.report)
-    if target.is_cpu or not problem:
+    if target.is_cpu:
         return cost
     counts = {name: int(value) for name, value in kernel.schedule.items() if isinstance(value, int)}
     # A warpgroup's instruction is four waves tall.
