@@ -25,7 +25,6 @@ def describe(kernel: CompiledMatmul | CompiledKernel) -> Interface:
 
 def _of_matmul(kernel: CompiledMatmul) -> Interface:
     problem = kernel.problem
-    assert problem
     m, n, k = problem[:3]
     summary = "a @ b + bias" if problem.bias else "a @ b"
     if activation := problem.activation:
