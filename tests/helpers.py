@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import mmap
 import os
@@ -16,9 +17,11 @@ import ml_dtypes
 import numpy as np
 
 from tilery import lang as tl
+from tilery.api.call import prepare
 from tilery.api.plane_codec import Parts
 from tilery.api.quantized import Quantized
 from tilery.codegen import load, to_llvm, to_object
+from tilery.kernels.cpu import direct_recipes
 from tilery.runtime.entry import door
 from tilery.runtime.host import host_target
 from tilery.scaled_formats import SCALED
@@ -77,6 +80,19 @@ def rounded(numbers, format):
 def seeds(count):
     """For a random test's cases. TILERY_TEST_LONGER=100 runs a hundred times as many."""
     return range(count * int(os.environ.get("TILERY_TEST_LONGER", 1)))
+
+
+def keep_to_path(monkeypatch, path, transposed=False):
+    """Make the planner take one path, and on one side, wherever that can do the product at all."""
+    ways, calls = direct_recipes.ways, itertools.count()
+
+    def rigged(problem, *others):
+        on_side = next(calls) % 2 == transposed
+        return [way._replace(cycles=1 - (way.path == path) * (1 + on_side)) for way in ways(problem, *others)]
+
+    monkeypatch.setattr(direct_recipes, "ways", rigged)
+    monkeypatch.setattr(direct_recipes, "panel_cycles", lambda *_: 0.5)
+    prepare.cache_clear()
 
 
 def at_page_edge(array, end=True):

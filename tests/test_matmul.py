@@ -163,6 +163,13 @@ def test_integer_bias_and_relu_are_exact():
     assert_product(tilery.matmul(a, b, bias=bias, activation="relu"), a, b, bias, "relu")
 
 
+@pytest.mark.parametrize("bias", [3, -100_001, 0.5, 0.1])
+def test_a_python_number_as_bias(bias):
+    a, b = random((5, 40), np.int8), random((40, 30), np.int8)
+    out_dtype = None if isinstance(bias, int) else "f64"
+    np.testing.assert_array_equal(tilery.matmul(a, b, bias=bias, out_dtype=out_dtype), a.astype(int) @ b + bias)
+
+
 def test_a_function_as_activation_is_traced_anew_each_call():
     a, b, scale = random((7, 20)), random((20, 30)), [2.0]
 

@@ -7,6 +7,7 @@ import mmap
 import ml_dtypes
 import numpy as np
 import pytest
+from helpers import keep_to_path
 from simulators import Fault, simulated
 
 import tilery
@@ -34,6 +35,8 @@ ACTIVATIONS = {
 }
 # M, N and K that lead to each path, and leave a part of a tile, of a vector and of a block over.
 SHAPES = {"packed": (11, 77, 2203), "staged": (17, 83, 331), "in place": (3, 149, 331), "dot": (5, 23, 331)}
+SHAPES |= {"copied": (67, 21, 139), "thin": (37, 3, 139), "points": (2, 77, 3)}
+PATHS = {"thin": "in place", "points": "in place"}
 
 # Compiling takes most of the time, so each target gets the types that have code of their own there.
 # A case is "path: a b", and optionally "out bias activation".
@@ -43,6 +46,7 @@ CASES = {
         "staged: i8 i8",
         "in place: f16 f16",
         "dot: f64 f64",
+        "thin: bf16 bf16",
         "dot: u8 i8",
     ],
     "alderlake": [
@@ -52,6 +56,7 @@ CASES = {
         "staged: u8 i8 i32 i32 relu",
         "in place: i8 i8",
         "dot: u8 u8",
+        "copied: i8 i8",
         "dot: i8 u8",
     ],
     "skylake-avx512": [
@@ -64,6 +69,9 @@ CASES = {
         "in place: f16 f16 f16 f16 relu",
         "in place: u8 u8",
         "dot: f32 i8",
+        "copied: f32 f32 f32 f32 gelu",
+        "thin: f32 f32 f16 f32 relu",
+        "points: f32 f32",
         "dot: i8 u8",
     ],
     "icelake-server": [
@@ -74,6 +82,8 @@ CASES = {
         "in place: u8 i8",
         "dot: i8 i8",
         "dot: f64 f32",
+        "copied: i8 i8",
+        "thin: u8 u8",
     ],
     "znver5": [
         "packed: bf16 bf16 f32 f32 gelu_tanh",
@@ -82,6 +92,7 @@ CASES = {
         "staged: bf16 i8",
         "in place: bf16 bf16 f32",
         "dot: bf16 bf16",
+        "copied: bf16 bf16",
         "dot: u8 i8",
     ],
     "cortex-a72": [
@@ -94,6 +105,9 @@ CASES = {
         "in place: bf16 bf16",
         "in place: u8 i8",
         "dot: f32 f16",
+        "copied: f64 f64",
+        "thin: f32 f32 f32 f32 silu",
+        "points: f32 f32",
         "dot: i8 u8",
     ],
     "neoverse-n1": [
@@ -105,6 +119,8 @@ CASES = {
         "in place: f64 i8",
         "dot: u8 i8",
         "dot: i8 i8",
+        "copied: i8 u8",
+        "thin: i8 i8",
     ],
     "neoverse-v2": [
         "packed: bf16 bf16 bf16 f32 silu",
@@ -160,12 +176,13 @@ def assert_close(result, a, b, bias=None, activation=None):
 
 
 @pytest.mark.parametrize(("target", "case"), [(target, case) for target, cases in CASES.items() for case in cases])
-def test_product(target, case, plans):
+def test_product(target, case, plans, monkeypatch):
     path, words = case.split(": ")
     a_type, b_type, out_type, bias_type, activation = [*words.split(), None, None, None][:5]
     (m, n, k), random = SHAPES[path], np.random.default_rng(0)
     a, b = guarded(operand(random, a_type, (m, k))), operand(random, b_type, (n, k))
-    b = guarded(b).T if path == "dot" else guarded(b.T)
+    b = guarded(b).T if path in ("dot", "copied", "points") else guarded(b.T)
+    keep_to_path(monkeypatch, PATHS.get(path, path))
     bias = bias_type and guarded(operand(random, bias_type, (n,)))
     if out_type is None:
         out_type = a_type if a_type not in ("i8", "u8") else "i32"
@@ -174,8 +191,8 @@ def test_product(target, case, plans):
         right, blocks = (tilery.pack(b), None) if path == "packed" else (b, {"block_k": 128})
         tilery.matmul(a, right, bias=bias, activation=activation, out=out, out_dtype=out.dtype, schedule=blocks)
     (plan,) = plans
-    assert plan.recipe.path == path
-    assert plan.geometry.block_k < k
+    assert plan.recipe.path == PATHS.get(path, path)
+    assert plan.geometry.block_k < k or path == "points"
     assert_close(out, a, b, bias, activation)
 
 

@@ -50,7 +50,7 @@ BYTES = {"a": A.astype(np.int8), "b": B.astype(np.int8), "out": None}
         ({"schedule": {"rows": 0}}, "positive integer"),
         ({"schedule": {"rows": 64, "columns": 64}}, "vector registers"),
         ({"schedule": {"columns": 48}}, "power of two"),
-        ({"schedule": {"block_k": 10**9}}, "do not fit"),
+        ({"a": np.ones((300, 300), "f"), "b": np.ones((300, 300), "f"), "schedule": {"block_k": 10**9}}, "do not fit"),
         ({"emulate": "gfx9"}, "unknown target"),
         ({**BYTES, "activation": "gelu"}, "only relu"),
         ({**BYTES, "bias": np.ones(5, "f")}, "float out_dtype"),

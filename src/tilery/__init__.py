@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tilery.api.user import Kernel as Kernel
     from tilery.api.user import kernel as kernel
     from tilery.emulator import Finding as Finding
-    from tilery.kernels.cpu.schedule import Schedule as Schedule
+    from tilery.kernels.cpu.recipe import Schedule as Schedule
     from tilery.kernels.gpu.schedule import GpuSchedule as GpuSchedule
     from tilery.kernels.multiplier import engine as engine
     from tilery.runtime.threads import get_num_threads as get_num_threads
@@ -49,7 +49,7 @@ _EXPORTS = {
     "api.tuning.matmul": ("tune",),
     "api.user": ("Kernel", "kernel"),
     "emulator": ("Finding",),
-    "kernels.cpu.schedule": ("Schedule",),
+    "kernels.cpu.recipe": ("Schedule",),
     "kernels.gpu.schedule": ("GpuSchedule",),
     "kernels.multiplier": ("engine",),
     "runtime.threads": ("get_num_threads", "set_num_threads"),

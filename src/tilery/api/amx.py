@@ -16,7 +16,7 @@ from tilery.formats import Format, bf16
 from tilery.ir import Function
 from tilery.kernels.cpu import amx_tile, schedule
 from tilery.kernels.cpu.amx_recipes import SIDE
-from tilery.kernels.cpu.recipe import Recipe, Sums
+from tilery.kernels.cpu.recipe import Recipe, Schedule, Sums
 from tilery.kernels.problem import Panels, Problem
 from tilery.runtime import amx, host, threads
 from tilery.runtime.jit import compiled
@@ -24,7 +24,7 @@ from tilery.runtime.jit import compiled
 _DEPTH = 128
 
 
-def plan_to_run(problem: Problem, target: Target, most_threads: int, wanted: schedule.Schedule | None) -> schedule.Plan:
+def plan_to_run(problem: Problem, target: Target, most_threads: int, wanted: Schedule | None) -> schedule.Plan:
     """`schedule.plan`, for a kernel that this process may run."""
     plan = schedule.plan(problem, target, most_threads, wanted)
     if not plan.recipe.uses_amx or may_run(target, [plan.recipe.engine.instruction]):
@@ -44,7 +44,7 @@ def may_run(target: Target, instructions: Iterable[Instruction]) -> bool:
 
 
 def plan_to_show(
-    problem: Problem, target: Target, wanted: schedule.Schedule | None, instruction: str | None
+    problem: Problem, target: Target, wanted: Schedule | None, instruction: str | None
 ) -> tuple[schedule.Plan, list[str]]:
     """The plan for one thread, and what to report about AMX. For the host, it is the plan that `matmul` would run."""
     plan = schedule.plan(problem, target, 1, wanted, instruction)

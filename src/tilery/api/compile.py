@@ -20,7 +20,7 @@ from tilery.formats import Format, i32
 from tilery.kernels import choice
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu import matmul
-from tilery.kernels.cpu.schedule import Schedule
+from tilery.kernels.cpu.recipe import Schedule
 from tilery.kernels.gpu.engines import GpuEngine
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.problem import Problem
@@ -34,9 +34,10 @@ LARGEST_SIZE = 1 << 30
 _PATHS = {
     "packed": "B is read from its packed panels, and the next block is fetched during this one's arithmetic.",
     "staged": "B is copied into panels one cache block at a time, and many rows share each copy.",
-    "in place": "With so few rows a copy of B would not pay, so its rows are read where they lie.",
+    "in place": "The product is too thin or small to repay a copy of B, so its rows are read where they lie.",
     "coded": "B is decoded in registers, and each block's scales are applied to its partial sums in f32.",
-    "dot": "With so few rows a transpose of B would not pay, so vectors run along K and are summed at the end.",
+    "copied": "The product is too thin or small to repay panels, so B is only copied into plain rows.",
+    "dot": "A transpose of B would not pay, so vectors run along K and are summed at the end.",
 }
 
 

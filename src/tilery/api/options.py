@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from tilery import lang as tl
 from tilery.api.mistakes import at_the_authors_line
 from tilery.catalog import TARGETS, Target
@@ -13,7 +15,7 @@ from tilery.errors import TileryError, unknown
 from tilery.formats import ELEMENTS, Format, bf16, element, f16, f32, f64, i8, i32, promote, u8
 from tilery.ir import format_function
 from tilery.kernels.codes import is_coded
-from tilery.kernels.cpu.schedule import Schedule
+from tilery.kernels.cpu.recipe import Schedule
 from tilery.kernels.epilogue import ACTIVATIONS, Activation
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.scaled_formats import SCALED, ScaledFormat, find_scaled
@@ -86,6 +88,15 @@ def check_epilogue(bias: Format | None, activation: Activation | None, result: F
         )
     if activation and activation.name != "relu" and not result.is_float:
         raise TileryError("only relu applies to an int32 result; for other activations ask for a float out_dtype")
+
+
+def bias_from(given: Any) -> Any:
+    """A Python number is taken in the narrowest type that holds it, so that it widens no arithmetic."""
+    if type(given) is int and abs(given) <= i32.max:
+        return np.int8(given) if abs(given) <= i8.max else np.int32(given)
+    if type(given) is float and abs(given) <= f32.max and float(np.float32(given)) == given:
+        return np.float32(given)
+    return given
 
 
 def activation_from(given: Any) -> Activation | None:

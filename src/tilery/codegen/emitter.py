@@ -7,7 +7,7 @@ It runs programs first..stop-1, and takes each of its parameters from one 8-byte
 from collections.abc import Callable, Sequence
 
 from tilery.codegen import amd, arithmetic, conversion, lanes, lookup, matrix, memory, nvidia, platforms
-from tilery.codegen.ordering import clear_registers, just_in_time, pinned
+from tilery.codegen.ordering import clear_registers, just_in_time, pinned, separate_pointers
 from tilery.codegen.writer import Operand, Writer, llvm_type, require_one_space
 from tilery.formats import i32, i64, pointer
 from tilery.ir import Access, Block, Function, Op, Type, Value, constant, verify
@@ -71,7 +71,7 @@ def _emit_block(out: Writer, block: Block, is_loop: bool = False) -> None:
     for op in just_in_time(block.ops) if out.target.is_cpu else block.ops:
         if result := EMITTERS[op.name](out, op):
             in_vectors = op.name == "mma" and out.target.is_cpu and op.detail.unit != "tiles"
-            out.operands[op.results[0]] = pinned(out, result) if in_vectors else result
+            out.operands[op.results[0]] = pinned(out, op, result) if in_vectors else result
             if op in loose:
                 amd.hold(out, result)
 
@@ -133,9 +133,14 @@ def _join(out: Writer, op: Op, skipped_from: str | None, after: str) -> None:
 
 def _for(out: Writer, op: Op) -> None:
     start, stop, _, *carried = op.operands
+    stand_ins = {}
     if out.target.is_cpu:
         clear_registers(out, op)
+        stand_ins = separate_pointers(out, op)
+    originals = {value: out[value] for value in stand_ins}
+    out.operands.update(stand_ins)
     _loop(out, op, out.compare("icmp slt", out[start], out[stop], 1), [start, *carried])
+    out.operands.update(originals)
 
 
 def _repeat(out: Writer, op: Op) -> None:

@@ -1,9 +1,11 @@
 """LLVM for the operations that touch memory or call out."""
 
+from collections.abc import Sequence
+
 from tilery.codegen import amd
 from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, require_one_space, scalar_type
 from tilery.formats import i8, i16, i32, i64
-from tilery.ir import Op, Type
+from tilery.ir import Op, Type, Value
 
 # For CPUs that cannot mask narrow elements, where LLVM would branch once for each. It keeps every register,
 # so that a caller's accumulators stay in place.
@@ -46,7 +48,14 @@ def offset(out: Writer, op: Op) -> Operand:
 def load(out: Writer, op: Op) -> Operand:
     type, alignment = op.results[0].type, op.detail.alignment(out.target)
     address, *count = (out[each] for each in op.operands)
-    plain = out.type_of(type)
+    plain, known = out.type_of(type), _known_count(out, op.operands[1:], type.width)
+    if known and (known.bit_count() == 1 or not _has_masks(out, type)):
+        part = out.type_of(Type(type.format, known))
+        sources = [
+            (out.let(part, f"load {part}, {address}, align 1"), known),
+            (Operand(part, "zeroinitializer"), known),
+        ]
+        return out.shuffle(out.type_of(Type(type.format)), sources, [min(at, known) for at in range(type.width)])
     if count and _has_masks(out, type):
         vector = f"<{type.width} x {scalar_type(type.format)}>"
         arguments = _aligned(address, alignment), _mask(out, count[0], type), Operand(vector, "zeroinitializer")
@@ -76,6 +85,9 @@ def store(out: Writer, op: Op) -> None:
     require_one_space(value, Operand(out.type_of(type), ""))  # which is what a load of it gives
     if not count:
         out.do(f"store {value}, {address}, align {alignment}")
+    elif known := _known_count(out, op.operands[2:], type.width):
+        part = out.shuffle(out.type_of(Type(type.format)), [(value, type.width)], range(known))
+        out.do(f"store {part}, {address}, align 1")
     elif _has_masks(out, type):
         value = out.cast("bitcast", value, f"<{type.width} x {scalar_type(type.format)}>")
         arguments = value, _aligned(address, alignment), _mask(out, count[0], type)
@@ -84,6 +96,13 @@ def store(out: Writer, op: Op) -> None:
         buffer = _buffer(out, type)
         out.do(f"store {value}, {buffer}")
         _copy(out, address, buffer, count[0], type)
+
+
+def _known_count(out: Writer, count: Sequence[Value], width: int) -> int | None:
+    """How many elements a constant mask leaves, where a few plain moves beat the mask: AVX2's stores take microcode."""
+    if not (count and out.target.is_cpu) or "avx512bw" in out.target.features or count[0].literal is None:
+        return None
+    return known if 0 < (known := int(count[0].literal)) < width else None
 
 
 def _overload(type: Type, address: Operand) -> str:

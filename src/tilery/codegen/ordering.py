@@ -5,10 +5,29 @@ from tilery.ir import Op, Value
 from tilery.ir.rules import PURE
 
 
-def pinned(out: Writer, vector: Operand) -> Operand:
+def pinned(out: Writer, mma: Op, vector: Operand) -> Operand:
     """Hold LLVM to this point of the order. Left alone it regroups sums and hoists loads, and then spills."""
     register = "v" if out.target.architecture == "x86" else "w"
-    return out.let(vector.type, f'call {vector.type} asm sideeffect "", "={register},0"({vector})')
+    if mma.detail.a.format is not mma.detail.c.format:
+        return out.let(vector.type, f'call {vector.type} asm sideeffect "", "={register},0"({vector})')
+    # x86's FMA may overwrite any of its operands. LLVM picks the sum only if it sees that go round the loop.
+    out.do(f'call void asm sideeffect "", "{register}"({vector})')
+    return vector
+
+
+def separate_pointers(out: Writer, loop: Op) -> dict[Value, Operand]:
+    """Stand-ins for the pointers that a loop of products steps along, if there are several.
+
+    Once LLVM sees that they lie a stride apart, it keeps only one, and derives the others again in every round.
+    """
+    assert loop.body
+    inside = {*loop.body.params, *(result for op in loop.body.ops for result in op.results)}
+    bases = dict.fromkeys(
+        op.operands[0] for op in loop.body.ops if op.name == "offset" and op.operands[0] not in inside
+    )
+    if len(bases) < 4 or not any(op.name == "mma" for op in loop.body.ops):
+        return {}
+    return {base: out.let("ptr", f'call ptr asm "", "=r,0"({out[base]})') for base in bases}
 
 
 def clear_registers(out: Writer, loop: Op) -> None:

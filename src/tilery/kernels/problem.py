@@ -110,6 +110,16 @@ class Problem(NamedTuple):
         """In the order in which a GPU's kernel takes their pointers."""
         return {name: each for name in ("a", "b", "out", "bias") if (each := getattr(self, name))}
 
+    @property
+    def operands(self) -> tuple[Matrix, Matrix, Matrix, Matrix]:
+        """As a CPU's kernel takes them. With no bias, it is given the result again."""
+        return self.a, self.b, self.out, self.bias or self.out
+
+    @property
+    def strides(self) -> tuple[int, int, int, int, int, int, int, int]:
+        a, b, out, bias = self.operands
+        return a.row, a.column, b.row, b.column, out.row, out.column, bias.row, bias.column
+
     def at(self, addresses: dict[str, int]) -> Problem:
         """With the alignments of its operands' addresses, by name, as far as they matter to a GPU's kernel."""
         moved = {name: getattr(self, name)._replace(alignment=gcd(at, 16)) for name, at in addresses.items()}

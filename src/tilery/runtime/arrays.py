@@ -20,6 +20,8 @@ from tilery.runtime.memory import address_of
 # (dtype, shape, strides) in the array library's own terms: quick to get, and all that a call's plan depends on.
 Signature = tuple[Any, ...]
 
+PLAIN_TENSORS: set[type] = set()  # filled once PyTorch is met, since Tilery never imports it
+
 
 class Array(NamedTuple):
     """A signature in Tilery's terms. Strides count bytes."""
@@ -74,7 +76,10 @@ def contiguous(format: Format, shape: tuple[int, ...], is_torch: bool = False) -
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    if torch is None:
+        return False
+    PLAIN_TENSORS.update((torch.Tensor, torch.nn.Parameter))
+    return isinstance(value, torch.Tensor)
 
 
 def is_tracing(value: object) -> bool:
@@ -92,7 +97,7 @@ def inspect(value: Any, name: str) -> tuple[Signature, int, object]:
     """An operand's signature, its address, and an object that keeps that address valid."""
     if type(value) is np.ndarray:
         return (value.dtype, value.shape, value.strides), address_of(value), value
-    if is_tensor(value):
+    if type(value) in PLAIN_TENSORS or is_tensor(value):
         if not value.is_cpu:
             raise TileryError(f"{name} is on {value.device}, where this needs it on the CPU; pass {name}.cpu()")
         return inspect_tensor(value, name)
@@ -116,12 +121,12 @@ def inspect_tensor(tensor: Any, name: str) -> tuple[Signature, int, object]:
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     try:
-        signature, address = (tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
-        stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+        # A storage can be freed or shrunk under its tensor, so how much of it is left is part of the signature.
+        dtype, address = tensor.dtype, tensor.data_ptr()
+        stored = address and tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.itemsize
+        return (dtype, tensor.shape, tensor.stride(), stored), address, tensor
     except (RuntimeError, NotImplementedError) as error:
         raise TileryError(f"{name} is not a plain dense tensor: {str(error).splitlines()[0]}") from None
-    # A storage can be freed or shrunk under its tensor, so how much of it is left is part of the signature.
-    return (*signature, stored if address else 0), address, tensor
 
 
 def describe(signature: Signature, name: str) -> Array:
@@ -178,7 +183,7 @@ def allocator(array: Array) -> Callable[[], Any]:
 
 
 def new_tensor_address(tensor: Any) -> int:
-    if type(tensor) is not sys.modules["torch"].Tensor:
+    if type(tensor) not in PLAIN_TENSORS:
         raise TileryError("PyTorch is tracing with tensors that have no memory; call matmul outside of that mode")
     return int(tensor.data_ptr())
 

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tilery.errors import TileryError
 
 HUGE_PAGE = 2 << 20
-_word_at = ctypes.c_size_t.from_address
 ARRAY_DATA = object.__basicsize__  # where an ndarray keeps its pointer, as NumPy's C macro PyArray_DATA reads it
+_pointers = (ctypes.c_size_t * (1 << 56)).from_address(ARRAY_DATA)  # by an object's address, in words
 
 
 def address_of(array: NDArray[Any]) -> int:
     """The same as `array.ctypes.data`, which takes longer than a small product."""
-    return _word_at(id(array) + ARRAY_DATA).value
+    return _pointers[id(array) >> 3]  # type: ignore[no-any-return]
 
 
 def allocate(size: int, purpose: str = "scratch memory") -> NDArray[np.uint8]:

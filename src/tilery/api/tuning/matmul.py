@@ -17,7 +17,8 @@ from tilery.api.user import places
 from tilery.formats import element
 from tilery.kernels import choice
 from tilery.kernels.cpu import schedule
-from tilery.kernels.cpu.schedule import Plan, Schedule
+from tilery.kernels.cpu.recipe import Schedule
+from tilery.kernels.cpu.schedule import Plan
 from tilery.kernels.gpu.defaults import BUSY
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.problem import Problem

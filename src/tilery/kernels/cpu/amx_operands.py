@@ -82,7 +82,6 @@ class AmxOperands(CodedOperands):
         depth: tl.Tile,
         shape: tuple[int, int],
         prefetch: Prefetch | None,
-        masked: bool,
         sums: Sums,
     ) -> None:
         instruction, (rows, columns) = self.recipe.engine.instruction, shape

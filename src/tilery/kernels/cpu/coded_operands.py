@@ -48,12 +48,10 @@ class CodedOperands(Operands):
         )
         return staged
 
-    def multiply(
-        self, a: Left, b: Right, depth: tl.Tile, shape: tuple[int, int], prefetch: Prefetch | None, masked: bool
-    ) -> tl.Tile:
+    def multiply(self, a: Left, b: Right, depth: tl.Tile, shape: tuple[int, int], prefetch: Prefetch | None) -> tl.Tile:
         if self.recipe.path == "coded":
             return coded_tile.multiply(self.recipe, a, b, depth, shape, prefetch)
-        return super().multiply(a, b, depth, shape, prefetch, masked)
+        return super().multiply(a, b, depth, shape, prefetch)
 
     def _right_codes(self, coding: Coding, k: tl.Tile, columns: slice) -> Codes:
         return Codes(coding, planes.block_views(coding, self.b, self.geometry.k, self.geometry.n, k))[:, columns]

@@ -24,11 +24,15 @@ class Operands:
     def left(self, k: tl.Tile, depth: tl.Tile) -> Left:
         """The task's rows of A, for one block of K."""
         recipe, source, staged = self.recipe, self.stored_left(k), self.left_buffer(depth)
-        copy = tl.scalar(not recipe.can_read_a_in_place) | (self.geometry.stage_a != 0) | (depth % recipe.a_unit != 0)
-        with tl.when(copy):
-            extent = tl.round_up(self.height, recipe.row_unit), tl.round_up(depth, recipe.a_unit)
-            stage_left(source, recipe.a.order, staged, extent, recipe.engine.left)
-        values = either(copy, staged, source) if recipe.can_read_a_in_place else staged
+        if recipe.reads_a_directly:
+            values = source
+        else:
+            copy = tl.scalar(not recipe.can_read_a_in_place) | (self.geometry.stage_a != 0)
+            copy |= depth % recipe.a_unit != 0
+            with tl.when(copy):
+                extent = tl.round_up(self.height, recipe.row_unit), tl.round_up(depth, recipe.a_unit)
+                stage_left(source, recipe.a.order, staged, extent, recipe.engine.left)
+            values = either(copy, staged, source) if recipe.can_read_a_in_place else staged
         if not recipe.engine.b_shift:
             return Left(values)
         corrections = tl.View(tl.scratch(4 * MOST_ROWS), tl.i32, (MOST_ROWS, 1), (4, 0))
@@ -57,32 +61,34 @@ class Operands:
         """A block of B where it lies."""
         geometry, b = self.geometry, self.recipe.b
         if not b.panels:
-            whole = b.view(self.b, (geometry.k, geometry.n), geometry.b_row, geometry.b_column)
+            column = self.recipe.depth * b.format.bytes if self.recipe.takes_points else geometry.b_column
+            whole = b.view(self.b, (geometry.k, geometry.n), geometry.b_row, column)
             return whole[k : k + geometry.block_k, columns]
         depth = tl.minimum(geometry.k - k, geometry.block_k)
         return b.panels.view(self.b + k * geometry.b_row, b.format, depth, geometry.n)[:, columns]
 
     def right(self, k: tl.Tile, depth: tl.Tile, columns: slice) -> Right:
         recipe, source = self.recipe, self.stored_right(k, columns)
-        if recipe.path != "staged":
+        if recipe.path not in ("staged", "copied"):
             return source
         staged = self.right_buffer(depth, source.shape[1])
         stage_right(source, recipe.b.order, staged, tl.round_up(depth, recipe.a_unit), recipe.engine.right)
         return staged
 
     def right_buffer(self, depth: tl.Tile, columns: tl.Index) -> tl.View:
-        return self.recipe.panels.view(self.staged_b, self.recipe.engine.instruction.b.format, depth, columns)
+        panels, format = self.recipe.panels, self.recipe.engine.instruction.b.format
+        if self.recipe.reads_panels:
+            return panels.view(self.staged_b, format, depth, columns)
+        strides = tl.round_up(columns, self.recipe.lanes) * format.bytes, panels.group * format.bytes
+        blocking = tl.Blocking(panels.group, format.bytes), tl.Blocking()
+        return tl.View(self.staged_b, format, (depth, columns), strides, blocking)
 
     def prefetch(self, next_k: tl.Tile, next_columns: slice, block_n: tl.Tile) -> Prefetch | None:
         recipe = self.recipe
         strips = tl.ceil_div(self.height, recipe.heights[-1])
         if recipe.path == "packed" and recipe.width > recipe.panels.width:
             return prefetching.along_panels(recipe)
-        if recipe.reads_panels:
-            return prefetching.next_block(recipe, self.stored_right(next_k, next_columns), strips)
-        if recipe.path == "dot" and recipe.heights[-1] > 1:
-            return prefetching.next_columns(recipe, tl.where(strips > 1, block_n, recipe.width))
-        return None  # eight plain streams, which the hardware follows best by itself
+        return prefetching.next_block(recipe, self.stored_right(next_k, next_columns), strips)
 
     @property
     def scales_sums(self) -> bool:
@@ -100,7 +106,6 @@ class Operands:
         depth: tl.Tile,
         shape: tuple[int, int],
         prefetch: Prefetch | None,
-        masked: bool,
         sums: Sums,
     ) -> None:
         if self.recipe.least_strips > 1:
@@ -109,16 +114,13 @@ class Operands:
                 prefetching.tile_lines(sums.earlier, shape)
             with tl.when(sums.is_result):
                 prefetching.tile_lines(sums.to, shape)
-        total = tl.Variable(self.multiply(a, b, depth, shape, prefetch, masked))
+        total = tl.Variable(self.multiply(a, b, depth, shape, prefetch))
         with tl.when(sums.has_earlier):
             total.value += tl.load(sums.earlier, total.value.layout)
         tl.store(sums.to, total.value)
 
-    def multiply(
-        self, a: Left, b: Right, depth: tl.Tile, shape: tuple[int, int], prefetch: Prefetch | None, masked: bool
-    ) -> tl.Tile:
-        total = register_tile.multiply(self.recipe, a.values, b, depth, shape, prefetch, masked)
-        return total + tl.load(a.corrections, total.layout) if a.corrections else total
+    def multiply(self, a: Left, b: Right, depth: tl.Tile, shape: tuple[int, int], prefetch: Prefetch | None) -> tl.Tile:
+        return a.corrected(register_tile.multiply(self.recipe, a.values, b, depth, shape, prefetch))
 
 
 def either(condition: tl.Tile, yes: tl.View, no: tl.View) -> tl.View:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import gcd
 
 from tilery import lang as tl
-from tilery.kernels.cpu.recipe import Recipe
+from tilery.kernels.cpu.recipe import Geometry, Recipe
 
 Prefetch = Callable[[tl.View], None]  # given B from the round's first element
 LINE = 64  # bytes in a cache line
@@ -58,14 +58,17 @@ def next_block(recipe: Recipe, block: tl.View, strips: tl.Index) -> Prefetch | N
     return prefetch
 
 
-def next_columns(recipe: Recipe, distance: tl.Index) -> Prefetch:
-    """For a tile that reads a cache line of each column in a round: fetch the same of columns further on."""
-
-    def prefetch(b: tl.View) -> None:
-        for column in range(recipe.width):
-            tl.prefetch(b.pointer + (distance + column) * b.strides[1], 2)
-
-    return prefetch
+def without_panels(recipe: Recipe, geometry: Geometry[tl.Tile], a: tl.View, b: tl.View) -> None:
+    """One round's requests. A dot tile asks for what the next tile will read, and any other for the next block."""
+    if recipe.path == "dot":
+        lines = [b.pointer + recipe.width * b.strides[1] + column * b.strides[1] for column in range(recipe.width)]
+    else:
+        starts = [b.pointer + geometry.ahead + row * b.strides[0] for row in range(recipe.depth)]
+        lines = [start + byte for start in starts for byte in range(0, recipe.width * b.format.bytes, LINE)]
+        if recipe.a.order == "columns" and recipe.reads_a_directly and recipe.heights[0] > 2:
+            lines.append(a.pointer + geometry.block_k * a.strides[1])
+    for line in lines:
+        tl.prefetch(line, 2)
 
 
 def tile_lines(view: tl.View, shape: tuple[int, int]) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from tilery import lang as tl
 from tilery.catalog import Target
+from tilery.errors import TileryError
 from tilery.formats import Format
 from tilery.kernels.epilogue import Activation
 from tilery.kernels.problem import Panels, Storage
@@ -15,10 +16,12 @@ from tilery.kernels.selection import Engine
 # How B reaches the instruction:
 #   packed    read from its panels, and widened in registers if need be
 #   staged    copied block by block into panels of the instruction's format, for many rows to share
-#   in place  read along its rows where it lies, for a few rows of A
-#   dot       read along its columns where it lies, with vectors that run along K
 #   coded     quantized, and decoded in registers
-Path = Literal["packed", "staged", "in place", "dot", "coded"]
+# and with no panels, for a product that is thin, shallow or small:
+#   in place  read along its rows where it lies
+#   copied    the same, from a plain copy in the instruction's format
+#   dot       read along its columns where it lies, with vectors that run along K
+Path = Literal["packed", "staged", "coded", "in place", "copied", "dot"]
 
 Size = TypeVar("Size", int, tl.Tile)  # a number to the planner, a scalar tile in the kernel
 
@@ -29,8 +32,31 @@ SUMS_CAPACITY = 4400 * 1024
 MOST_ROWS = 2048  # of one task
 
 
+def does_not_fit(block_k: int, block_n: int) -> TileryError:
+    return TileryError(
+        f"blocks of {block_k} x {block_n} do not fit: a thread has {A_CAPACITY} bytes for A and {B_CAPACITY} for B"
+    )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a CPU matmul is cut up. Whatever is left out is chosen for the target and the problem."""
+
+    rows: int | None = None  # of the tile held in registers
+    columns: int | None = None
+    block_m: int | None = None  # the most rows of one task
+    block_n: int | None = None  # the block of B that stays in the L2 cache
+    block_k: int | None = None
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise TileryError(f"a schedule's {each.name} must be a positive integer, not {value!r}")
+
+
 class Recipe(NamedTuple):
-    """Everything that is fixed at compile time. No size is, so one kernel serves them all."""
+    """Everything that is fixed at compile time. One kernel serves every size that its tile suits."""
 
     target: Target
     engine: Engine
@@ -43,12 +69,16 @@ class Recipe(NamedTuple):
     heights: tuple[int, ...]  # rows of a register tile, ascending
     width: int  # its columns
     depth: int  # how much of K one round of its loop takes
-    panels: Panels  # of B as the tile reads it, on the packed and staged paths
+    panels: Panels  # of B as the tile reads it, or without panels, one run of a tile
     least_strips: int  # how many strips usually share a block of B, at the least or more
     row_unit: int  # heights are multiples of this, and A is padded to one
     integer_block: int = 0  # on the coded path with an integer instruction, how much of K shares its scales
     digits: int = 1  # how many rows of bytes each row of A then becomes
     pieces: int = 1  # on AMX, how many bf16 numbers each quantized weight becomes
+    chains: int = 1  # without panels, how many sets of sums take turns along K
+    columns_first: bool = False  # without panels, whether tiles go down the rows before they move across
+    prefetches: bool = False  # without panels, whether B is fetched ahead
+    fetches_out: bool = False  # and whether the result's lines are
 
     @property
     def uses_amx(self) -> bool:
@@ -65,6 +95,8 @@ class Recipe(NamedTuple):
 
     @property
     def task_row_unit(self) -> int:
+        if not self.reads_panels:
+            return self.heights[0]
         return self.a.coding.width if self.a.coding else self.row_unit
 
     @property
@@ -79,7 +111,19 @@ class Recipe(NamedTuple):
     @property
     def can_read_a_in_place(self) -> bool:
         instruction = self.engine.instruction
+        if not self.reads_panels and instruction.k == 1:  # its elements are read one by one
+            return self.a.format is instruction.a.format
         return self.a == Storage(instruction.a.format, "rows") and instruction.m == 1 and self.path != "coded"
+
+    @property
+    def takes_points(self) -> bool:
+        """Whether B's columns have just `depth` elements and follow each other, to be transposed in registers."""
+        return self.path == "in place" and self.b.order == "columns"
+
+    @property
+    def reads_a_directly(self) -> bool:
+        """Whether A is never copied."""
+        return not self.reads_panels and self.can_read_a_in_place and self.a_unit == 1
 
     @property
     def a_unit(self) -> int:
@@ -88,12 +132,20 @@ class Recipe(NamedTuple):
         if self.path == "coded" and self.b.coding:
             return max(min(self.b.coding.format.block, 32), self.depth)
         if not self.reads_panels:
-            return step
+            return 1 if self.path == "dot" and self.can_read_a_in_place else step
         return max(step, self.panels.group) if self.can_read_a_in_place else self.depth
 
     def staged_a_stride(self, block_k: Size) -> Size:
         """Bytes between staged rows: an odd number of cache lines, so that rows fall in different sets."""
         return tl.round_up(tl.round_up(block_k, 128) * self.engine.instruction.a.format.bytes, 128) + 64
+
+    def results(
+        self, geometry: Geometry[tl.Tile], out: tl.Tile, bias: tl.Tile, region: tuple[slice, slice]
+    ) -> tuple[tl.View, tl.View | None]:
+        """A task's part of the result, and of any bias."""
+        shape = geometry.m, geometry.n
+        added = self.bias and self.bias.view(bias, shape, geometry.bias_row, geometry.bias_column)[region]
+        return self.out.view(out, shape, geometry.out_row, geometry.out_column)[region], added
 
     def sums_stride(self, columns: Size) -> Size:
         return tl.round_up(columns * self.sum_format.bytes, 128) + 64
@@ -112,6 +164,9 @@ class Left(NamedTuple):
     def below(self, row: tl.Index) -> Left:
         corrections, factors = (view and view[row:] for view in (self.corrections, self.factors))
         return self._replace(values=self.values[row:], corrections=corrections, factors=factors)
+
+    def corrected(self, sums: tl.Tile) -> tl.Tile:
+        return sums + tl.load(self.corrections, sums.layout) if self.corrections else sums
 
     @staticmethod
     def per_block(view: tl.View | None, block: tl.Tile) -> tl.View:
@@ -149,3 +204,10 @@ class Geometry(NamedTuple, Generic[Size]):
     block_k: Size
     block_n: Size
     stage_a: Size  # 1 to copy A even where it could be read in place
+    ahead: int | Size = 0  # on the in-place path, how many bytes on B is prefetched
+    batch: int | Size = 1  # without panels, the length of the batch axis that tasks run along; the table has the others
+    task_batch: int | Size = 1
+    a_batch: int | Size = 0
+    b_batch: int | Size = 0
+    out_batch: int | Size = 0
+    bias_batch: int | Size = 0

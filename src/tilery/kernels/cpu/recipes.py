@@ -2,22 +2,60 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tilery.catalog import Instruction, Target
 from tilery.errors import TileryError
 from tilery.formats import f16, f32
-from tilery.kernels.cpu import amx_recipes, coded_recipes
+from tilery.kernels.cpu import amx_recipes, coded_recipes, direct_recipes
+from tilery.kernels.cpu.direct_recipes import Asked, Way
 from tilery.kernels.cpu.packing import few_columns, panel_width, panels_for
 from tilery.kernels.cpu.recipe import Path, Recipe
 from tilery.kernels.problem import Panels, Problem, Storage
 from tilery.kernels.selection import Engine, choose_engine, sum_format
 
 TALLEST = 6  # with a panel's width, this fills three quarters of the registers on every CPU
-DOT_ROWS = 12  # beyond this many rows, transposing B pays
+PAIRED_ROWS = 12  # as RESTAGE_ROWS, for f16 that is paired for AMX
 ROUNDING_ROWS = 48  # beyond this many, rounding B to a faster type pays
 RESTAGE_ROWS = 256  # beyond this many, widening packed weights once for a block beats widening them in each tile
 
 
-def better_transposed(problem: Problem, target: Target) -> bool:
+class Choice(NamedTuple):
+    recipe: Recipe
+    transposed: bool  # whether it is for the transposed problem
+    block_k: int = 0  # without panels, the depth that its estimate assumed
+
+
+def choose_recipe(problem: Problem, target: Target, tile: Asked, name: str | None) -> Choice:
+    """`tile` and `name` are the rows, columns and instruction that the user asked for, if any."""
+    transposed, sides = _better_transposed(problem, target), (problem, problem.T)
+    if on_amx := amx_recipes.choose(sides[transposed], target, tile, name):
+        return Choice(on_amx, transposed)
+    if name or problem.b.panels or problem.b.coding or problem.a.coding:
+        return Choice(_with_panels(sides[transposed], target, tile, name), transposed)
+
+    def ways(asked: Asked) -> list[tuple[Way, bool]]:
+        found = [(way, flip) for flip in (False, True) for way in direct_recipes.ways(sides[flip], target, asked)]
+        return sorted(found, key=lambda each: each[0].cycles)
+
+    def chosen(way: Way, flip: bool) -> Choice:
+        return Choice(direct_recipes.recipe_for(way, sides[flip], target), flip, way.block_k)
+
+    (usual, flip), *_ = ways((None, None))
+    is_direct = usual.cycles < direct_recipes.panel_cycles(sides[transposed], target)
+    # A schedule's tile applies to the path that would have been chosen, if it fits there.
+    suited = ways(tile) if any(tile) else [(usual, flip)]
+    if is_direct and (same := [each for each in suited if (each[0].path, each[1]) == (usual.path, flip)]):
+        return chosen(*same[0])
+    try:
+        return Choice(_with_panels(sides[transposed], target, tile, name), transposed)
+    except TileryError:
+        if not suited:
+            raise
+        return chosen(*suited[0])
+
+
+def _better_transposed(problem: Problem, target: Target) -> bool:
     if problem.b.panels or problem.b.coding or problem.a.coding:
         return not (problem.b.panels or problem.b.coding)  # prepared weights go on the right
     if min(problem.m, problem.n) <= few_columns(target, sum_format(problem.a.format, problem.b.format)):
@@ -25,10 +63,7 @@ def better_transposed(problem: Problem, target: Target) -> bool:
     return problem.out.storage(problem.m, problem.n).order == "columns"
 
 
-def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int | None], name: str | None) -> Recipe:
-    """`tile` and `name` are the rows, columns and instruction that the user asked for, if any."""
-    if on_amx := amx_recipes.choose(problem, target, tile, name):
-        return on_amx
+def _with_panels(problem: Problem, target: Target, tile: Asked, name: str | None) -> Recipe:
     m, n, k = problem.m, problem.n, problem.k
     a, b = problem.a.storage(m, k), problem.b.storage(k, n)
     path: Path
@@ -46,8 +81,6 @@ def choose_recipe(problem: Problem, target: Target, tile: tuple[int | None, int 
     panels = _panels(b, path, instruction, width)
     if path == "coded" and b.coding:
         depth = coded_recipes.loop_depth(b.coding.format, tallest)
-    elif path in ("dot", "in place"):
-        depth = max(instruction.k, 64 // b.format.bytes) if path == "dot" else instruction.k  # a line of each column
     else:
         steps = 2 if target.vector_bytes == 64 or instruction.m > 1 else 4
         depth = max(steps * instruction.k, panels.group)
@@ -72,15 +105,9 @@ def _dense_path(problem: Problem, b: Storage, target: Target, name: str | None) 
     if b.panels:
         wanted = staged.instruction.b.format
         # f16 that is paired for AMX takes shuffles to widen, and more registers than a tall tile leaves.
-        most_rows = DOT_ROWS if b.format is f16 and b.panels.group > 1 else RESTAGE_ROWS
+        most_rows = PAIRED_ROWS if b.format is f16 and b.panels.group > 1 else RESTAGE_ROWS
         restage = wanted is not b.format and (m > most_rows or wanted.bits < b.format.bits)
         return ("staged" if restage else "packed"), staged
-    if b.order == "columns" and m <= DOT_ROWS and not name:
-        dot = choose_engine(target, *formats, along_k=True)
-        if problem.k >= 2 * dot.instruction.k:
-            return "dot", dot
-    if b.order == "rows" and m <= TALLEST and not name:
-        return "in place", choose_engine(target, *formats, rows=1)
     return "staged", staged
 
 
@@ -88,8 +115,6 @@ def _usual_tile(m: int, path: Path, instruction: Instruction, target: Target, di
     if path == "coded":
         rows, vectors = coded_recipes.register_tile(m, digits, instruction, target)
         return rows, vectors * instruction.n
-    if path == "dot":
-        return (m, 8 // m) if m <= 2 else (4, target.registers // 8)
     panel = panel_width(target, instruction.c.format)
     if m <= 2 and path != "staged":
         # Eight independent sums hide the instruction's latency, and several panels at once stream faster.
@@ -98,7 +123,7 @@ def _usual_tile(m: int, path: Path, instruction: Instruction, target: Target, di
 
 
 def _check_tile(tallest: int, width: int, path: Path, instruction: Instruction, target: Target) -> None:
-    least = instruction.n if path in ("dot", "coded") else instruction.c.width
+    least = instruction.n if path == "coded" else instruction.c.width
     if tallest % instruction.m or width < least or width.bit_count() != 1:
         raise TileryError(
             f"a {tallest}x{width} tile does not suit {instruction.name}: its rows must be a multiple of "

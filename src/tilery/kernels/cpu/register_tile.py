@@ -1,5 +1,7 @@
 """The innermost loop: a tile of sums that stays in registers along one block of K."""
 
+from dataclasses import replace
+
 from tilery import lang as tl
 from tilery.kernels.cpu.prefetching import Prefetch
 from tilery.kernels.cpu.recipe import Recipe
@@ -7,55 +9,71 @@ from tilery.kernels.selection import choose_engine
 
 
 def multiply(
-    recipe: Recipe,
-    a: tl.View,
-    b: tl.View,
-    depth: tl.Index,
-    shape: tuple[int, int],
-    prefetch: Prefetch | None = None,
-    masked: bool = False,
+    recipe: Recipe, a: tl.View, b: tl.View, depth: tl.Index, shape: tuple[int, int], prefetch: Prefetch | None
 ) -> tl.Tile:
-    """The top-left `shape` of a @ b. A, and B if in panels, must be padded with zeros to `recipe.a_unit`."""
-    engine, instruction = recipe.engine, recipe.engine.instruction
-    rows, columns = shape
-    total = tl.Variable(tl.accumulator(instruction, rows, columns))
-    # A vector of bf16 widens with one shift for its even columns and one mask for the odd. They are put back
-    # in order once, at the end.
-    widens = b.format is tl.bf16 and instruction.b.format is tl.f32 and not instruction.along_k
-    alternate = widens and columns % (2 * instruction.n) == 0 and b.blocking[0].size == 1
+    """The top-left `shape` of a @ b, for a B in panels. Both must be padded with zeros to `recipe.a_unit`."""
+    instruction, (rows, columns) = recipe.engine.instruction, shape
+    total, alternate = tl.Variable(tl.accumulator(instruction, rows, columns)), alternates(recipe, b, columns)
+    lefts = rows_of(a, rows)
 
-    def add_products(at: tl.Tile, step: int, masked: bool) -> None:
-        layout = instruction.a.layout.tiled((rows, step))
+    def add_products(at: tl.Tile, step: int) -> None:
+        layout = instruction.a.layout.tiled((rows // len(lefts), step))
         if recipe.target.architecture == "arm" and instruction.m == 1:
             # Arm multiplies by an element of a register, so one load of A serves several steps of K.
-            layout = tl.Layout.vectors((rows, step), instruction.a.width)
-        wanted = instruction.b.layout.tiled((step, columns))
-        right = tl.load(b[at:], _alternating(wanted) if alternate else wanted, masked).relabel(wanted)
-        right = right if recipe.path == "staged" else engine.right(right)
-        total.value = tl.mma(tl.load(a[:, at:], layout), right, total.value, instruction)
+            layout = tl.Layout.vectors(layout.shape, instruction.a.width)
+        right = load_right(recipe, b[at:], (step, columns), False, alternate)
+        total.value = tl.mma(
+            tl.concatenate([tl.load(each[:, at:], layout) for each in lefts], 0), right, total.value, instruction
+        )
 
-    if masked or _is_minor(recipe, shape):
-        padded, whole, step = False, tl.scalar(0), max(instruction.k, recipe.panels.group if recipe.reads_panels else 1)
+    if _is_minor(recipe, shape):
+        padded, whole, step = False, tl.scalar(0), max(instruction.k, recipe.panels.group)
     else:
-        padded, step = recipe.a_unit == recipe.depth and (recipe.reads_panels or recipe.depth == 1), recipe.a_unit
+        padded, step = recipe.a_unit == recipe.depth, recipe.a_unit
         whole = tl.scalar(depth if padded else depth // recipe.depth * recipe.depth)
         for at in tl.range(0, whole, recipe.depth):
             if prefetch:
                 prefetch(b[at:])
-            add_products(at, recipe.depth, masked=False)
+            add_products(at, recipe.depth)
     for at in () if padded else tl.range(whole, depth, step):
-        add_products(at, step, masked=not recipe.reads_panels)
+        add_products(at, step)
+    return in_rows(recipe, total.value, alternate)
 
-    layout = tl.Layout.vectors(shape, instruction.c.width)
-    if instruction.along_k:
-        return tl.sum(total.value, 2, layout)
-    return (total.value.relabel(_alternating(layout)) if alternate else total.value).relayout(layout)
+
+def rows_of(view: tl.View, rows: int) -> list[tl.View]:
+    """Where a stride is not a constant, a view for each row, so that a loop need not work out their addresses."""
+    if tl.scalar(view.strides[0]).value.literal is not None or view.blocking[0].size > 1:
+        return [replace(view, shape=(rows, view.shape[1]))]
+    return [replace(view[row:], shape=(1, view.shape[1])) for row in range(rows)]
+
+
+def alternates(recipe: Recipe, b: tl.View, columns: int) -> bool:
+    """A vector of bf16 widens with one shift for its even columns and one mask for the odd.
+
+    Where a tile can take them so, they are put back in order once, at the end.
+    """
+    instruction = recipe.engine.instruction
+    widens = b.format is tl.bf16 and instruction.b.format is tl.f32 and not instruction.along_k
+    return widens and columns % (2 * instruction.n) == 0 and b.blocking[0].size == 1
+
+
+def load_right(recipe: Recipe, b: tl.View, shape: tuple[int, int], masked: bool, alternate: bool) -> tl.Tile:
+    """As the instruction takes it."""
+    wanted = recipe.engine.instruction.b.layout.tiled(shape)
+    right = tl.load(b, _alternating(wanted) if alternate else wanted, masked).relabel(wanted)
+    return right if recipe.path in ("staged", "copied") else recipe.engine.right(right)
+
+
+def in_rows(recipe: Recipe, total: tl.Tile, alternate: bool) -> tl.Tile:
+    """An instruction's sums as vectors along the result's rows."""
+    layout = tl.Layout.vectors(total.shape[:2], recipe.engine.instruction.c.width)
+    return (total.relabel(_alternating(layout)) if alternate else total).relayout(layout)
 
 
 def _is_minor(recipe: Recipe, shape: tuple[int, int]) -> bool:
     """Whether a tile does too little of the work to be worth unrolling, which lengthens the first call's compile."""
     short = recipe.path == "staged" and shape[0] < recipe.heights[-1]
-    narrow = recipe.reads_panels and shape[1] < min(recipe.width, recipe.panels.width)
+    narrow = shape[1] < min(recipe.width, recipe.panels.width)
     return short or (narrow and recipe.target.vector_bytes == 64)
 
 

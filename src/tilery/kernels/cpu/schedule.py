@@ -1,18 +1,26 @@
-"""Choosing a path, a register tile and cache blocks for a problem on a CPU."""
+"""Planning a product on a CPU: its recipe, its threads, and for panels their cache blocks and tasks."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
 from math import isqrt, prod
 from typing import NamedTuple
 
 from tilery.catalog import Target
 from tilery.errors import TileryError
-from tilery.kernels.cpu import amx_recipes
+from tilery.kernels.cpu import amx_recipes, direct_tasks
 from tilery.kernels.cpu.batches import batch_table
 from tilery.kernels.cpu.packing import block_depth
-from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, SUMS_CAPACITY, Geometry, Recipe
-from tilery.kernels.cpu.recipes import TALLEST, better_transposed, choose_recipe
+from tilery.kernels.cpu.recipe import (
+    A_CAPACITY,
+    B_CAPACITY,
+    MOST_ROWS,
+    SUMS_CAPACITY,
+    Geometry,
+    Recipe,
+    Schedule,
+    does_not_fit,
+)
+from tilery.kernels.cpu.recipes import TALLEST, choose_recipe
 from tilery.kernels.problem import Problem
 from tilery.lang import ceil_div, round_up
 
@@ -20,23 +28,6 @@ WORK_PER_THREAD = 12_000  # instructions that repay waking a thread
 MOST_PRODUCTS = 128  # in the time of one vector instruction: an AMX instruction takes that of many
 TASK_COST = 400_000  # multiply-adds that a task's start is worth, with its streams from memory starting cold
 UNEVENNESS = 0.06  # of a task: how far behind the slowest core falls, which smaller tasks make up for
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How a CPU matmul is cut up. Whatever is left out is chosen for the target and the problem."""
-
-    rows: int | None = None  # of the tile held in registers
-    columns: int | None = None
-    block_m: int | None = None  # the most rows of one task
-    block_n: int | None = None  # the block of B that stays in the L2 cache
-    block_k: int | None = None
-
-    def __post_init__(self) -> None:
-        for each in fields(self):
-            value = getattr(self, each.name)
-            if value is not None and (type(value) is not int or value < 1):
-                raise TileryError(f"a schedule's {each.name} must be a positive integer, not {value!r}")
 
 
 class Plan(NamedTuple):
@@ -56,29 +47,34 @@ class Plan(NamedTuple):
     @property
     def batch_table(self) -> list[int]:
         problem = self.problem
-        operands = problem.a, problem.b, problem.out, problem.bias or problem.out
-        return batch_table(problem.batch, [each.batch for each in operands])
+        shape = list(problem.batch)
+        if self.geometry.batch > 1:
+            shape[direct_tasks.run_axis(problem.batch)] = 1
+        return batch_table(shape, [each.batch for each in problem.operands])
 
 
 def plan(
     problem: Problem, target: Target, threads: int, schedule: Schedule | None = None, instruction: str | None = None
 ) -> Plan:
     schedule = schedule or Schedule()
-    transposed = better_transposed(problem, target)
-    if transposed:
-        problem = problem.T
-    recipe = choose_recipe(problem, target, (schedule.rows, schedule.columns), instruction)
+    recipe, transposed, block_k = choose_recipe(problem, target, (schedule.rows, schedule.columns), instruction)
+    problem = problem.T if transposed else problem
     m, n, k = problem.m, problem.n, problem.k
     each, batches = recipe.engine.instruction, prod(problem.batch)
     # Reading an operand costs about as much as a few rows of arithmetic on it.
     work = batches * (m + 3) * (n + 8) * (k + 8) // min(each.m * each.n * each.k, MOST_PRODUCTS)
     threads = max(1, min(threads, work // WORK_PER_THREAD))
-    geometry, tasks = _geometry(problem, recipe, schedule, ceil_div(threads, batches) if threads > 1 else 1)
-    return Plan(recipe, geometry, problem, transposed, batches * tasks, min(threads, batches * tasks), work)
+    if block_k:
+        geometry = direct_tasks.geometry(problem, recipe, schedule, block_k, threads, work)
+    else:
+        geometry = _geometry(problem, recipe, schedule, ceil_div(threads, batches))
+    runs = batches // geometry.batch * ceil_div(geometry.batch, geometry.task_batch)
+    programs = runs * geometry.row_tasks * geometry.column_tasks
+    return Plan(recipe, geometry, problem, transposed, programs, min(threads, programs), work)
 
 
-def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int) -> tuple[Geometry[int], int]:
-    """The kernel's parameters, and the number of tasks in one batch, for `threads` to share."""
+def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int) -> Geometry[int]:
+    """The parameters of a kernel that reads panels, for `threads` to share one batch."""
     m, n, k, unit = problem.m, problem.n, problem.k, recipe.column_unit
     block_k, block_n = _blocks(problem, recipe, schedule)
     least_rows = 2 * max(recipe.heights[-1], recipe.task_row_unit)  # so that even shares leave none too few
@@ -86,9 +82,7 @@ def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int
     most_rows = min(A_CAPACITY // recipe.staged_a_stride(block_k), MOST_ROWS) - slack
     panel_bytes = round_up(block_k, recipe.panels.depth_unit) * recipe.engine.instruction.b.format.bytes
     if most_rows < least_rows or (recipe.path == "staged" and panel_bytes * recipe.pieces * block_n > B_CAPACITY):
-        raise TileryError(
-            f"blocks of {block_k} x {block_n} do not fit: a thread has {A_CAPACITY} bytes for A and {B_CAPACITY} for B"
-        )
+        raise does_not_fit(block_k, block_n)
     usual_rows = amx_recipes.TASK_ROWS if recipe.uses_amx else 1050 if recipe.path == "staged" else 528
     most_rows = max(least_rows, min(most_rows, schedule.block_m or usual_rows))
     row_tasks = ceil_div(m, most_rows)
@@ -97,44 +91,28 @@ def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int
     most_columns = (sums_bytes // kept_rows - 192) // recipe.sum_format.bytes // unit * unit
     row_tasks, task_n = _share(problem, recipe, threads, row_tasks, ceil_div(n, most_columns))
     block_n = round_up(ceil_div(task_n, ceil_div(task_n, block_n)), unit)
-    a, b, out, bias = problem.a, problem.b, problem.out, problem.bias or problem.out
-    stage_a = recipe.reads_panels and task_n >= 2048 and m > least_rows  # a compact copy, if it is read often
+    stage_a = task_n >= 2048 and m > least_rows  # a compact copy, if it is read often
     column_tasks = ceil_div(n, task_n)
-    strides = (a.row, a.column, b.row, b.column, out.row, out.column, bias.row, bias.column)
-    return Geometry(
-        m, n, k, *strides, row_tasks, column_tasks, task_n, block_k, block_n, int(stage_a)
-    ), row_tasks * column_tasks
+    return Geometry(m, n, k, *problem.strides, row_tasks, column_tasks, task_n, block_k, block_n, int(stage_a))
 
 
 def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, int]:
     """The depth and columns of a block of B."""
     instruction, target = recipe.engine.instruction, recipe.target
-    size, k = recipe.b.format.bytes, max(problem.k, 1)
-    if recipe.path == "dot":
-        # A strip of A stays in the L1 cache.
-        depth = 16384 // (recipe.heights[-1] * instruction.a.format.bytes) * (4 if problem.m <= 2 else 1)
-        block_k = round_up(ceil_div(k, ceil_div(k, depth)), 64)
-        block_n = 1024 if problem.m <= recipe.heights[-1] else 16
-    elif recipe.path == "in place":
-        # Each row of a block is a stream to the hardware's prefetcher, which follows only a few.
-        cached = problem.n * k * size <= target.l2_bytes
-        block_k = round_up(min(max(8, (32768 if cached else 8192) // (problem.n * size)), 2048), max(8, instruction.k))
-        block_n = 1 << 30
+    size, block_k = (
+        recipe.b.format.bytes,
+        problem.b.block_k or block_depth(max(problem.k, 1), instruction.b.format, target),
+    )
+    if recipe.uses_amx:
+        block_n = amx_recipes.B_BYTES // (round_up(block_k, 64) * instruction.b.format.bytes * recipe.pieces)
+    elif recipe.path == "staged":
+        # Shallow blocks leave little of A in the cache, and wider ones write longer runs of the result.
+        room = min(target.l2_bytes * (4 if block_k <= 64 else 3) // 8, B_CAPACITY)
+        block_n = room // (round_up(block_k, recipe.panels.depth_unit) * instruction.b.format.bytes)
     else:
-        block_k = problem.b.block_k or block_depth(k, instruction.b.format, target)
-        if recipe.uses_amx:
-            block_n = amx_recipes.B_BYTES // (round_up(block_k, 64) * instruction.b.format.bytes * recipe.pieces)
-        elif recipe.path == "staged":
-            # Shallow blocks leave little of A in the cache, and wider ones write longer runs of the result.
-            block_n = min(target.l2_bytes * (4 if block_k <= 64 else 3) // 8, B_CAPACITY) // (
-                round_up(block_k, recipe.panels.depth_unit) * instruction.b.format.bytes
-            )
-        else:
-            # This block and the next share the L2 cache. Between few strips, smaller ones stay nearer.
-            share = 8 if TALLEST < problem.m <= 16 * TALLEST or recipe.b.coding else 4
-            block_n = (
-                target.l2_bytes // share // (block_k * (recipe.b.format.bits if recipe.b.coding else 8 * size) // 8)
-            )
+        # This block and the next share the L2 cache. Between few strips, smaller ones stay nearer.
+        share = 8 if TALLEST < problem.m <= 16 * TALLEST or recipe.b.coding else 4
+        block_n = target.l2_bytes // share // (block_k * (recipe.b.format.bits if recipe.b.coding else 8 * size) // 8)
     if schedule.block_k and problem.b.block_k and schedule.block_k != block_k:
         raise TileryError(f"this operand was packed in blocks of {block_k} along K; leave out the schedule's block_k")
     unit = recipe.column_unit

@@ -1,6 +1,7 @@
 """Copying blocks of an operand into the layout that the register tile reads."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tilery import lang as tl
 from tilery.kernels.cpu.prefetching import LINE
@@ -20,8 +21,10 @@ def stage_left(source: tl.View, order: Order, to: tl.View, extent: tuple[tl.Inde
 
 
 def stage_right(source: tl.View, order: Order, to: tl.View, depth: tl.Index, convert: Convert) -> None:
-    """Copy a block of B into panels, padded with zeros to `depth` rows."""
+    """Copy a block of B into panels or whole vectors, padded with zeros to `depth` rows."""
     group, panel = to.blocking[0].size, to.blocking[1].size
+    if is_plain := panel == 1:
+        panel = tl.target().vector_bytes // max(to.format.bytes, 4)
     groups = min(max(tl.target().vector_bytes // (group * to.format.bytes), 1), 16, panel)
     shapes = {
         "rows": (group, panel),
@@ -29,7 +32,7 @@ def stage_right(source: tl.View, order: Order, to: tl.View, depth: tl.Index, con
         "panels": (max(group, source.blocking[0].size), panel),
     }
     shape = shapes.get(order, (group, min(panel, max(2, 8 // group))))
-    _copy(source, order, to, shape, (depth, tl.round_up(source.shape[1], panel)), convert)
+    _copy(source, order, to, shape, (depth, tl.round_up(source.shape[1], panel)), convert, is_small=is_plain)
 
 
 def stage_columns(source: tl.View, to: tl.View) -> None:
@@ -51,15 +54,19 @@ def _copy(
     shape: tuple[int, int],
     extent: tuple[tl.Index, tl.Index],
     convert: Convert,
+    is_small: bool = False,
 ) -> None:
-    """Fill `extent` of `to`, rounded up to whole tiles of `shape`, following the source's own order."""
+    """Fill `extent` of `to`, rounded up to whole tiles of `shape`, following the source's own order.
+
+    If it `is_small`, its edge is much of the work, and tiles that overhang only one way get code of their own.
+    """
     if order in ("columns", "panels"):
         source, to, shape, extent = source.T, to.T, shape[::-1], extent[::-1]
     rows, columns = shape
     layout = tl.Layout.vectors(shape, _width(source, to), axis=0 if order == "panels" else 1)
 
-    def move(i: tl.Tile, j: tl.Tile, masked: bool) -> None:
-        part = source[i:, j:]
+    def move(i: tl.Tile, j: tl.Tile, masked: bool, all_rows: bool = False) -> None:
+        part = replace(source[i:, j:], shape=(rows, source.shape[1] - j)) if all_rows else source[i:, j:]
         if order in ("rows", "columns") and not masked:
             for row in range(rows):
                 for byte in range(0, columns * source.format.bytes, LINE):
@@ -74,5 +81,9 @@ def _copy(
         whole = tl.where(i + rows <= source.shape[0], source.shape[1] // columns * columns, 0)
         for j in tl.range(0, whole, columns):
             move(i, j, masked=False)
+        if is_small and rows > 1:
+            with tl.when(has_edge := (i + rows <= source.shape[0]) & (whole < extent[1])):
+                move(i, whole, masked=True, all_rows=True)
+            whole = tl.where(has_edge, whole + columns, whole)
         for j in tl.range(whole, extent[1], columns):
             move(i, j, masked=True)

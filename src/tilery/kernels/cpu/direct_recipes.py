@@ -1,0 +1,189 @@
+"""The ways in which a thin, shallow or small product can run without panels, each with an estimate of its cycles.
+
+The constants were fitted on a Zen 3 core. They only rank ways that are all correct.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from math import gcd, prod
+from typing import NamedTuple
+
+from tilery.catalog import Target
+from tilery.formats import bf16, f32
+from tilery.kernels.cpu.recipe import Path, Recipe
+from tilery.kernels.problem import Matrix, Panels, Problem, Storage
+from tilery.kernels.selection import Engine, choose_engine
+from tilery.lang import ceil_div, round_up
+
+Asked = tuple[int | None, int | None]  # the rows and columns of a tile, where a schedule gives them
+Tiles = list[tuple[int, int]]  # the most rows for each width
+
+_FEW = 32  # rows, columns or steps of K
+_BUSY = 8  # independent sums that keep two pipes of four cycles full
+_TILE_CYCLES = 14  # to start and end a tile, apart from its sums
+_COPY_CYCLES = {"rows": 0.15, "columns": 0.45, "strided": 1.2}  # for each element
+_L1_SHARE = 16384  # bytes
+
+
+class Way(NamedTuple):
+    cycles: float
+    rows: int
+    vectors: int  # or on the dot path, columns
+    path: Path
+    engine: Engine
+    block_k: int
+
+
+def ways(problem: Problem, target: Target, asked: Asked = (None, None)) -> Iterator[Way]:
+    a, b = problem.a.storage(problem.m, problem.k), problem.b.storage(problem.k, problem.n)
+    yield from _by_rows(problem, target, a, b, asked)
+    if b.order == "columns":
+        yield from _by_dots(problem, target, a, asked)
+
+
+def panel_cycles(problem: Problem, target: Target) -> float:
+    """The same estimate for the staged path."""
+    m, n, k = problem[:3]
+    a, b = problem.a.storage(m, k), problem.b.storage(k, n)
+    each = choose_engine(target, a.format, b.format, problem.precision).instruction
+    vectors, strips = ceil_div(n, each.n), ceil_div(m, 6)
+    cycles = ceil_div(m, each.m) * (vectors + 0.7) * ceil_div(k, each.k) * (0.54 if each.m == 1 else 0.6)
+    cycles += strips * (vectors * 16 + 120 * (n % each.n > 0)) + 200 + 1.3 * _COPY_CYCLES[b.order] * (k + 8) * (n + 8)
+    cycles += 0 if _is_in_rows(problem) else 1.5 * m * n
+    return cycles + (_COPY_CYCLES[a.order] * m * (k + 24) if a != Storage(each.a.format, "rows") else 0)
+
+
+def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: Asked) -> Iterator[Way]:
+    m, n, k = problem[:3]
+    engine = choose_engine(target, a.format, b.format, rows=1)
+    each, size = engine.instruction, b.format.bytes
+    if asked[1] and asked[1] % each.n and asked[1] < n:
+        return
+    copies_a = each.a.format is not a.format or (each.k > 1 and a.order != "rows")
+    # Short columns that follow each other, such as points in space, are transposed in registers.
+    are_points = b.order == "columns" and problem.b.column == k * size and k <= 4 and each.k == 1 and n >= each.n
+    converts = are_points or each.k > 1 or each.b.format is not b.format
+    copies_b = not (b.order == "rows" or are_points) or (converts and m > 8)
+    stride = max(0 if copies_a else abs(problem.a.column), 0 if copies_b else abs(problem.b.row), 1)
+    block_k = min(_block_rows(stride, problem, target), _L1_SHARE // (min(n, 2 * each.n) * each.b.format.bytes))
+    blocks, vectors = ceil_div(k, block_k), ceil_div(n, each.n)
+
+    store = 1.5 if _is_in_rows(problem) else 1.5 * min(n, each.n)
+    # B's vectors may straddle cache lines, and come from the L2 cache if many strips share a large block.
+    load = 1 if copies_b else 4 if converts else 1.3
+    load *= 1.4 if m > _FEW and min(block_k, k) * n * size > _L1_SHARE * 5 // 4 else 1
+    widths = (1, 2) if are_points and not copies_b else (1, 2, 3, 4, 6, 8)
+    tiles = _tiles(target.registers, widths, asked[0], asked[1] and ceil_div(asked[1], each.n), min(vectors, 32))
+    if not tiles:
+        return
+    cycles, rows, width = _fastest(m, vectors, ceil_div(k, each.k), tiles, blocks, store, load)
+    if min(m, n, k) > _FEW:  # nothing brings the operands near beforehand
+        whole = _bytes(problem.a, problem, m * k) + _bytes(problem.b, problem, k * n)
+        cycles *= 1.08 if whole <= target.l2_bytes else 1.16 if whole <= 16 * target.l2_bytes else 1.4
+    if copies_b:
+        cycles += 80 + _COPY_CYCLES[b.order] * (k + 4 if b.order == "rows" else round_up(k, 8) + 3) * (n + 4)
+    if copies_a:
+        cycles += 40 + _COPY_CYCLES[a.order] * m * (k + 24 * blocks)
+    yield Way(cycles, rows, width, "copied" if copies_b else "in place", engine, block_k)
+
+
+def _block_rows(stride: int, problem: Problem, target: Target) -> int:
+    """How many steps of K make a block, where each moves `stride` bytes on."""
+    fitting = 8 * 4096 // gcd(stride, 4096)  # in the eight ways of the L1 cache's sets
+    if stride * problem.k <= target.l2_bytes:
+        return max(2 * _L1_SHARE // stride, min(fitting, 64))
+    # Each is a stream to the hardware's prefetcher, which follows only a few.
+    return max(_L1_SHARE // stride, min(fitting, 8 if min(problem.m, problem.n) <= 6 else 16 if stride > 4096 else 32))
+
+
+def _by_dots(problem: Problem, target: Target, a: Storage, asked: Asked) -> Iterator[Way]:
+    m, n, k = problem[:3]
+    engine = choose_engine(target, a.format, problem.b.format, along_k=True)
+    each, fewer = engine.instruction, min(m, n)
+    # The operand with fewer rows is read again and again, so a block of it stays near.
+    block_k = (16384 if fewer <= 2 else max(512, 4096 // fewer)) * 4 // each.a.format.bytes
+    if not (tiles := _tiles(target.registers, (1, 2, 3, 4, 6, 8), *asked, min(n, 32))):
+        return
+    load = 1 if each.b.format is problem.b.format else 2
+    cycles, rows, width = _fastest(m, n, ceil_div(k, each.k), tiles, ceil_div(k, block_k), 2, load)
+    cycles *= 1.4 if m > n and m * k * a.format.bytes > target.l2_bytes else 1.05  # only B is prefetched
+    if k % each.k and problem.b.format.bytes < 4 and "avx512bw" not in target.features:
+        cycles += 20 * n * ceil_div(m, rows)  # with no masked load, each column's tail is copied
+    if a != Storage(each.a.format, "rows"):
+        cycles += 40 + _COPY_CYCLES[a.order] * (m + 6 * (a.order == "columns")) * (k + 24)
+    yield Way(cycles, rows, width, "dot", engine, block_k)
+
+
+@cache
+def _tiles(registers: int, widths: tuple[int, ...], rows: int | None, width: int | None, widest: int) -> Tiles:
+    """Those that fit the registers. `rows` and `width` are what was asked for, and no tile is wider than the matrix."""
+    tiles = []
+    for each in (width,) if width else (each for each in widths if each <= widest):
+        heights = (rows,) if rows else range(1, 7 if each > 1 else 9)  # each row's address takes a register too
+        if fitting := [height for height in heights if height * each + min(height, each) < registers]:
+            tiles.append((fitting[-1], min(each, widest)))
+    return tiles
+
+
+def _fastest(m: int, n: int, steps: int, tiles: Tiles, ends: int, store: float, load: float) -> tuple[float, int, int]:
+    """The cycles, rows and width of the best tile, which takes `steps` instructions for each sum, in `ends` blocks.
+
+    `store` is the cost of finishing a sum, and `load` that of reading a vector of B.
+    """
+    best = float("inf"), 1, 1
+    for most, width in tiles:
+        strips = -(-m // most)
+        rows = -(-m // strips)
+        sums, loads = rows * width, rows + load * width
+        step = max(sums, 1.15 * loads, _BUSY / _chains(sums, steps)) / 2 + 0.04 * loads
+        each = steps * step + ends * (_TILE_CYCLES + sums) + sums * (store - 1)
+        passes = strips if strips > 1 else 0.9  # a single one reads B evenly
+        best = min(best, (passes * -(-n // width) * each, rows, width))
+    return best
+
+
+def _chains(sums: int, steps: int) -> int:
+    return 1 if steps < 16 else 4 if sums <= 2 else 2 if sums <= 6 else 1
+
+
+def _is_in_rows(problem: Problem) -> bool:
+    return problem.out.column == problem.out.format.bytes or problem.n == 1
+
+
+def _bytes(operand: Matrix, problem: Problem, elements: int) -> int:
+    """In all its batches."""
+    batches = prod(count for count, step in zip(problem.batch, operand.batch, strict=False) if step)
+    return batches * elements * operand.format.bytes
+
+
+def recipe_for(way: Way, problem: Problem, target: Target) -> Recipe:
+    m, n, k = problem[:3]
+    a, b, each = problem.a.storage(m, k), problem.b.storage(k, n), way.engine.instruction
+    chains, size = _chains(way.rows * way.vectors, ceil_div(k, each.k)), _bytes(problem.b, problem, k * n)
+    if way.path == "dot":
+        run = width = way.vectors
+        prefetches = 1 < m <= n and size > target.l2_bytes  # one row's plain streams, the hardware follows best
+        depth = max(chains * each.k, 64 // b.format.bytes * prefetches)  # a line of each column
+    else:
+        # bf16 widens fastest two vectors at a time.
+        in_pairs = b.format is bf16 and each.b.format is f32 and way.vectors % 2 == 0 and n >= 2 * each.n
+        run, width = min(n, each.n * (1 + in_pairs)), way.vectors * each.n if n >= each.n else n
+        depth = k if way.path == "in place" and b.order == "columns" else chains * each.k
+        streamed = way.path == "in place" and k > way.block_k and n > 4 * each.n and m <= _FEW
+        prefetches = streamed and size > target.l2_bytes * (2 if m > 1 else 32)
+        prefetches = prefetches and (m > 2 or abs(problem.b.row) <= 4096)
+    return Recipe(
+        *(target, way.engine, way.path, a, b, *problem.result_storages(), problem.activation),
+        heights=(way.rows,),
+        width=width,
+        depth=depth,
+        panels=Panels(run, each.k, each.k),
+        least_strips=1,
+        row_unit=1,
+        chains=chains,
+        columns_first=way.rows < m <= n and (way.path == "dot" or (m <= _FEW and k > 8)),
+        prefetches=prefetches,
+        fetches_out=k <= _FEW and n >= 2 * width and m * n * problem.out.format.bytes > target.l2_bytes,
+    )

@@ -1,0 +1,83 @@
+"""Cutting a product that runs without panels into blocks of K and tasks."""
+
+from __future__ import annotations
+
+from math import prod
+
+from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, Geometry, Recipe, Schedule, does_not_fit
+from tilery.kernels.problem import Problem
+from tilery.lang import ceil_div, round_up
+
+_TASK_WORK = 100_000  # instructions, beside which a task's start is nothing
+
+
+def run_axis(batch: tuple[int, ...]) -> int:
+    """The axis of batches that a task runs along: the last that is long."""
+    return max(range(len(batch)), key=lambda axis: (min(batch[axis], 64), axis))
+
+
+def geometry(
+    problem: Problem, recipe: Recipe, schedule: Schedule, block_k: int, threads: int, work: int
+) -> Geometry[int]:
+    (m, n, k), rows, width = problem[:3], recipe.heights[0], recipe.width
+    even = round_up(ceil_div(k, ceil_div(max(k, 1), block_k)), max(8, recipe.depth))
+    block_k = schedule.block_k or (even if k > block_k * 5 // 4 else k)
+    block_k = max(k if recipe.takes_points else min(block_k, k), 1)
+    # In whole tiles. The last task each way also takes what is left over.
+    strips, across = m // rows, max(n // width, 1)
+    most_strips, most_across = _most_tiles(problem, recipe, schedule, block_k, strips, across)
+    row_tasks, column_tasks = ceil_div(strips, most_strips), ceil_div(across, most_across)
+
+    batches = prod(problem.batch)
+    wanted = threads * min(max(work // threads // _TASK_WORK, 1), 4) if threads > 1 else 1
+    if (each := ceil_div(wanted, batches)) > 1:
+        tasks = round_up(row_tasks * column_tasks, each)
+        if m // row_tasks > n // column_tasks or across == column_tasks:
+            row_tasks = min(strips, tasks // column_tasks)
+        else:
+            # Long runs of B's rows stream best, so few rows of A get no more tasks than threads.
+            is_thin = recipe.path == "in place" and k > block_k
+            column_tasks = min(across, round_up(column_tasks, threads) if is_thin else tasks // row_tasks)
+    task_n = ceil_div(across, column_tasks) * width
+
+    tasks_across = ceil_div(across * width, task_n)
+    found = Geometry(m, n, k, *problem.strides, row_tasks, tasks_across, task_n, block_k, task_n, stage_a=0)
+    # The next block, or further along rows so long that they are streams of their own.
+    found = found._replace(ahead=block_k * problem.b.row if abs(problem.b.row) <= 4096 else 256)
+    if batches == 1:
+        return found
+    axis = run_axis(problem.batch)
+    together = min(batches // wanted, _TASK_WORK * batches // (work + 1)) if row_tasks * column_tasks == 1 else 1
+    a, b, out, bias = (each.batch[axis] for each in problem.operands)
+    return found._replace(
+        batch=problem.batch[axis], task_batch=max(together, 1), a_batch=a, b_batch=b, out_batch=out, bias_batch=bias
+    )
+
+
+def _most_tiles(
+    problem: Problem, recipe: Recipe, schedule: Schedule, depth: int, strips: int, across: int
+) -> tuple[int, int]:
+    """Of one task, down and across: its copies must fit its scratch memory, and should stay in the L2 cache."""
+    rows, width, each = recipe.heights[0], recipe.width, recipe.engine.instruction
+    room, column_bytes = (
+        min(recipe.target.l2_bytes // 4, B_CAPACITY // 2),
+        round_up(depth + 1, 64) * each.b.format.bytes,
+    )
+    most_rows, most_columns = schedule.block_m or problem.m, schedule.block_n or problem.n
+    if not recipe.reads_a_directly or recipe.engine.b_shift:
+        row_bytes = recipe.staged_a_stride(depth)
+        if (2 * rows + 16) * row_bytes > A_CAPACITY:
+            raise does_not_fit(depth, width)
+        most_rows = min(most_rows, MOST_ROWS - rows, room // row_bytes)
+    if recipe.path == "copied" and (2 * width + recipe.lanes) * column_bytes > B_CAPACITY:
+        raise does_not_fit(depth, width)
+    if recipe.path == "copied" or (strips > 1 and not recipe.columns_first):
+        most_columns = min(most_columns, room // (column_bytes if recipe.path == "copied" else depth * 4 + 1))
+    strips, across = min(strips, max(most_rows // rows, 1)), min(across, max(most_columns // width, 1))
+    if problem.k > depth:  # each tile's sums are kept between blocks
+        kept = max(room // (rows * round_up(width, each.n) * recipe.sum_format.bytes), 1)
+        if problem.m > problem.n:
+            strips = min(strips, max(kept // across, 1))
+        across = min(across, max(kept // strips, 1))
+        strips = min(strips, max(kept // across, 1))
+    return strips, across
