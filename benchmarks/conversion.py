@@ -8,7 +8,7 @@ import tilery
 from tilery.scaled_formats import SCALED
 
 
-def quantizing():
+def quantizing(_):
     tilery.set_num_threads(1)
     w = cases.random("f32", 4096, 4096)
     for name, kind in (("mxfp4", "MXFP4"), ("int4", "Q4_0"), ("int8", "Q8_0")):
@@ -22,7 +22,7 @@ def quantizing():
         print(f"{name:6}4096x4096 on one thread: {ours * 1e3:.0f} ms, gguf {theirs * 1e3:.0f} ms, {theirs / ours:.1f}x")
 
 
-def formats():
+def formats(_):
     """Speed relative to dense weights of the activations' own type, at 4096 x 4096 on one thread."""
     tilery.set_num_threads(1)
     w, rows = cases.random("f32", 4096, 4096), (1, 2, 4, 8)

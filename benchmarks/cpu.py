@@ -13,10 +13,12 @@ os.environ["CI"] = "true"
 
 import cases
 import conversion
+import features
 import limits
 import numpy as np
 import overhead
 import peers
+import survey
 from timing import best_times
 
 import tilery
@@ -40,7 +42,15 @@ SUITES = {
     "both-mxfp4": ("mxfp4x2", "512x4096x4096"),
     "int8-activations": ("int4a8", "1x4096x4096 8x4096x4096 32x4096x4096 512x4096x4096"),
 }
-REPORTS = {"overhead": overhead.report, "quantizing": conversion.quantizing, "formats": conversion.formats}
+REPORTS = {
+    "survey": survey.report,
+    "epilogues": features.epilogues,
+    "interfaces": features.interfaces,
+    "growth": features.growth,
+    "overhead": overhead.report,
+    "quantizing": conversion.quantizing,
+    "formats": conversion.formats,
+}
 
 
 def contests(suite, kind, shape, threads):
@@ -87,6 +97,8 @@ def main():
     parser.add_argument("--kinds", nargs="+", help="only these of each suite's kinds")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--shapes", nargs="+", metavar="MxNxK", help="in place of each suite's own")
+    parser.add_argument("--seed", type=int, default=0, help="of the survey's shapes")
+    parser.add_argument("--count", type=int, default=400, help="of the survey's shapes")
     options = parser.parse_args()
     if unknown := set(options.suites) - {*SUITES, *REPORTS}:
         parser.error(f"unknown suite {unknown.pop()!r}")
@@ -99,7 +111,7 @@ def main():
     for suite in options.suites or SUITES | REPORTS:
         print(f"\n{suite}")
         if suite in REPORTS:
-            REPORTS[suite]()
+            REPORTS[suite](options)
             continue
         kinds, shapes = map(str.split, SUITES[suite])
         kinds = [kind for kind in kinds if kind in (options.kinds or kinds)]

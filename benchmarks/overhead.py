@@ -31,12 +31,25 @@ def _beside_pytorch():
     print(f"512x512x512 in turns with PyTorch's: {both / (ours + theirs):.2f} of the sum of their times alone")
 
 
-def report():
-    a = np.ones((16, 16), np.float32)
-    calls = lambda: tilery.matmul(a, a), lambda: a @ a
-    turns = [[timeit.timeit(call, number=5000) / 5000 for call in calls] for _ in range(20)]
-    ours, theirs = map(min, zip(*turns, strict=True))
-    print(f"warm 16x16x16: {ours * 1e6:.2f} us, {ours / theirs:.1f}x NumPy's {theirs * 1e6:.2f} us")
+def _new_shapes():
+    """Depths that share a kernel, and rows that each need their own."""
+    a = np.ones((300, 300), np.float32)
+    plans = [timeit.timeit(lambda k=k: tilery.matmul(a[:8, :k], a[:k, :16]), number=1) for k in range(20, 200)]
+    thin = "import numpy, tilery; a = numpy.ones((64, 64), 'f'); tilery.matmul(a[:1], a); start = time.perf_counter()"
+    with tempfile.TemporaryDirectory() as cache:
+        kernels = _in_new_process(f"{thin}; [tilery.matmul(a[:m], a) for m in range(2, 7)]", cache)
+    print(f"a new shape: {median(plans) * 1e6:.0f} us for its plan, and {kernels / 5:.3f} s if it needs a thin kernel")
+
+
+def report(_):
+    import torch
+
+    for peer, a in (("NumPy", np.ones((16, 16), np.float32)), ("PyTorch", torch.ones(16, 16))):
+        calls = lambda a=a: tilery.matmul(a, a), lambda a=a: a @ a
+        turns = [[timeit.timeit(call, number=5000) / 5000 for call in calls] for _ in range(20)]
+        ours, theirs = map(min, zip(*turns, strict=True))
+        print(f"warm 16x16x16: {ours * 1e6:.2f} us, {ours / theirs:.1f}x {peer}'s {theirs * 1e6:.2f} us")
+    _new_shapes()
     _beside_pytorch()
     turns = []
     for _ in range(5):

@@ -14,7 +14,7 @@ def others_are_idle():
             return
 
 
-def best_times(calls, rounds=3, seconds=0.04, drop_slow=True):
+def best_times(calls, rounds=3, seconds=0.04, drop_slow=True, settle=True):
     """The least time of each call. Calls that are out of the running after one round get no more."""
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
@@ -22,7 +22,8 @@ def best_times(calls, rounds=3, seconds=0.04, drop_slow=True):
         for name, call in calls.items():
             if drop_slow and best[name] > 2 * second_best:
                 continue
-            others_are_idle()
+            if settle:
+                others_are_idle()
             deadline, done = time.perf_counter() + seconds, 0
             while done < 2 or time.perf_counter() < deadline:
                 start = time.perf_counter()

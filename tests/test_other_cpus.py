@@ -35,7 +35,7 @@ ACTIVATIONS = {
 }
 # M, N and K that lead to each path, and leave a part of a tile, of a vector and of a block over.
 SHAPES = {"packed": (11, 77, 2203), "staged": (17, 83, 331), "in place": (3, 149, 331), "dot": (5, 23, 331)}
-SHAPES |= {"copied": (67, 21, 139), "thin": (37, 3, 139), "points": (2, 77, 3)}
+SHAPES |= {"copied": (67, 21, 139), "thin": (7, 3, 139), "points": (2, 77, 3)}
 PATHS = {"thin": "in place", "points": "in place"}
 
 # Compiling takes most of the time, so each target gets the types that have code of their own there.

@@ -8,6 +8,7 @@ import tilery
 from tilery import TileryError
 
 A, B = np.ones((4, 6), np.float32), np.ones((6, 5), np.float32)
+LARGE = {name: np.ones((300, 300), "f") for name in ("a", "b", "out")}
 BYTES = {"a": A.astype(np.int8), "b": B.astype(np.int8), "out": None}
 
 
@@ -49,8 +50,8 @@ BYTES = {"a": A.astype(np.int8), "b": B.astype(np.int8), "out": None}
         ({"schedule": {"row": 2}}, "Did you mean 'rows'"),
         ({"schedule": {"rows": 0}}, "positive integer"),
         ({"schedule": {"rows": 64, "columns": 64}}, "vector registers"),
-        ({"schedule": {"columns": 48}}, "power of two"),
-        ({"a": np.ones((300, 300), "f"), "b": np.ones((300, 300), "f"), "schedule": {"block_k": 10**9}}, "do not fit"),
+        ({"schedule": {"columns": 3}}, "power of two"),
+        ({**LARGE, "schedule": {"block_k": 10**9}}, "do not fit"),
         ({"emulate": "gfx9"}, "unknown target"),
         ({**BYTES, "activation": "gelu"}, "only relu"),
         ({**BYTES, "bias": np.ones(5, "f")}, "float out_dtype"),

@@ -100,12 +100,17 @@ def test_the_gil_is_released():
     assert run_python(code) == "0.0"
 
 
-def test_ctrl_c_stops_a_long_product():
-    code = """
+@pytest.mark.parametrize(
+    "shapes",
+    [((10**5, 1, 32, 10**6), (10**5, 1, 10**6, 32)), ((1000, 10**6), (10**6, 1000)), ((10**7, 10**6), (10**6, 3))],
+    ids=["batches", "deep", "thin"],
+)
+def test_ctrl_c_stops_a_long_product(shapes):
+    code = f"""
         import os, signal, threading
-        a, b = (np.broadcast_to(np.float32(1), shape) for shape in ((10**5, 1, 32, 10**6), (10**5, 1, 10**6, 32)))
+        a, b = (np.broadcast_to(np.float32(1), shape) for shape in {shapes})
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
-        threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             tilery.matmul(a, b)
         except KeyboardInterrupt:

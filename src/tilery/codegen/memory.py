@@ -7,6 +7,8 @@ from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, 
 from tilery.formats import i8, i16, i32, i64
 from tilery.ir import Op, Type, Value
 
+_PAGE = 4096  # the smallest that there is
+
 # For CPUs that cannot mask narrow elements, where LLVM would branch once for each. It keeps every register,
 # so that a caller's accumulators stay in place.
 _COPY_BYTES = """define internal preserve_allcc void @tilery.copy(ptr %to, ptr %from, i64 %n) noinline #0 {
@@ -61,13 +63,30 @@ def load(out: Writer, op: Op) -> Operand:
         arguments = _aligned(address, alignment), _mask(out, count[0], type), Operand(vector, "zeroinitializer")
         return out.cast("bitcast", out.call(vector, f"llvm.masked.load.{_overload(type, address)}", *arguments), plain)
     if count:
-        source, address = address, _buffer(out, type)
-        out.do(f"store {plain} zeroinitializer, {address}")
-        _copy(out, address, source, count[0], type)
+        address = _readable(out, address, count[0], type)
     # Arm has no vectors this short, and would widen each element on the way in.
     bits = type.format.bits * type.width
     loaded = f"i{bits}" if out.target.is_cpu and type.width > 1 and bits in (16, 32) else plain
-    return out.cast("bitcast", out.let(loaded, f"load {loaded}, {address}, align {1 if count else alignment}"), plain)
+    value = out.cast("bitcast", out.let(loaded, f"load {loaded}, {address}, align {1 if count else alignment}"), plain)
+    return out.select(_mask(out, count[0], type), value, Operand(plain, "zeroinitializer")) if count else value
+
+
+def _readable(out: Writer, address: Operand, count: Operand, type: Type) -> Operand:
+    """Where a whole vector that starts with those `count` elements can be loaded from, with no masked instruction.
+
+    That is where they lie, unless the vector would reach into another page, which might not be there.
+    """
+    word, buffer = Type(i64), _buffer(out, type)
+    address = out.select(out.compare("icmp sgt", count, literal(word, 0), 1), address, buffer)
+    offset = out.binary("and", out.cast("ptrtoint", address, "i64"), literal(word, _PAGE - 1))
+    crosses = out.compare("icmp sgt", offset, literal(word, _PAGE - type.width * type.format.bytes), 1)
+    before, copy, after = out.label, out.fresh("copy"), out.fresh("after")
+    out.do(f'br {crosses}, label %{copy}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 200}}')
+    out.start(copy)
+    _copy(out, buffer, address, count, type)
+    out.do(f"br label %{after}")
+    out.start(after)
+    return out.let("ptr", f"phi ptr [{address.name}, %{before}], [{buffer.name}, %{copy}]")
 
 
 def load_near(out: Writer, op: Op) -> Operand:

@@ -17,7 +17,7 @@ _pointers = (ctypes.c_size_t * (1 << 56)).from_address(ARRAY_DATA)  # by an obje
 
 def address_of(array: NDArray[Any]) -> int:
     """The same as `array.ctypes.data`, which takes longer than a small product."""
-    return _pointers[id(array) >> 3]  # type: ignore[no-any-return]
+    return _pointers[id(array) >> 3]
 
 
 def allocate(size: int, purpose: str = "scratch memory") -> NDArray[np.uint8]:

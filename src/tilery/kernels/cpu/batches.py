@@ -13,8 +13,8 @@ def batch_table(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[
 
 def divide(count: tl.Index, by: tl.Index) -> tuple[tl.Tile, tl.Tile]:
     """The quotient and remainder of numbers that are not negative. Signed division takes thrice the code."""
-    quotient = (tl.scalar(count).to(tl.u64) // tl.scalar(by).to(tl.u64)).to(tl.i64)
-    return quotient, count - quotient * by
+    left, right = tl.scalar(count).to(tl.u64), tl.scalar(by).to(tl.u64)
+    return (left // right).to(tl.i64), (left % right).to(tl.i64)
 
 
 def at_batch(table: tl.Tile, index: tl.Tile, pointers: Sequence[tl.Tile]) -> list[tl.Tile]:

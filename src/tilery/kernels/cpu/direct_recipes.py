@@ -49,7 +49,7 @@ def panel_cycles(problem: Problem, target: Target) -> float:
     a, b = problem.a.storage(m, k), problem.b.storage(k, n)
     each = choose_engine(target, a.format, b.format, problem.precision).instruction
     vectors, strips = ceil_div(n, each.n), ceil_div(m, 6)
-    cycles = ceil_div(m, each.m) * (vectors + 0.7) * ceil_div(k, each.k) * (0.54 if each.m == 1 else 0.6)
+    cycles = ceil_div(max(m, 4), each.m) * (vectors + 0.7) * ceil_div(k, each.k) * (0.54 if each.m == 1 else 0.6)
     cycles += strips * (vectors * 16 + 120 * (n % each.n > 0)) + 200 + 1.3 * _COPY_CYCLES[b.order] * (k + 8) * (n + 8)
     cycles += 0 if _is_in_rows(problem) else 1.5 * m * n
     return cycles + (_COPY_CYCLES[a.order] * m * (k + 24) if a != Storage(each.a.format, "rows") else 0)
@@ -72,7 +72,7 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
 
     store = 1.5 if _is_in_rows(problem) else 1.5 * min(n, each.n)
     # B's vectors may straddle cache lines, and come from the L2 cache if many strips share a large block.
-    load = 1 if copies_b else 4 if converts else 1.3
+    load = 1 if copies_b else 4 if are_points or each.k > 1 else 2 if converts else 1.3
     load *= 1.4 if m > _FEW and min(block_k, k) * n * size > _L1_SHARE * 5 // 4 else 1
     widths = (1, 2) if are_points and not copies_b else (1, 2, 3, 4, 6, 8)
     tiles = _tiles(target.registers, widths, asked[0], asked[1] and ceil_div(asked[1], each.n), min(vectors, 32))
@@ -110,7 +110,7 @@ def _by_dots(problem: Problem, target: Target, a: Storage, asked: Asked) -> Iter
     cycles, rows, width = _fastest(m, n, ceil_div(k, each.k), tiles, ceil_div(k, block_k), 2, load)
     cycles *= 1.4 if m > n and m * k * a.format.bytes > target.l2_bytes else 1.05  # only B is prefetched
     if k % each.k and problem.b.format.bytes < 4 and "avx512bw" not in target.features:
-        cycles += 20 * n * ceil_div(m, rows)  # with no masked load, each column's tail is copied
+        cycles += 5 * n * ceil_div(m, rows)  # with no masked load, each column's tail takes a few instructions
     if a != Storage(each.a.format, "rows"):
         cycles += 40 + _COPY_CYCLES[a.order] * (m + 6 * (a.order == "columns")) * (k + 24)
     yield Way(cycles, rows, width, "dot", engine, block_k)
@@ -158,22 +158,33 @@ def _bytes(operand: Matrix, problem: Problem, elements: int) -> int:
     return batches * elements * operand.format.bytes
 
 
+def _streamed(way: Way, problem: Problem, target: Target) -> str:
+    """The operand, if any, that comes from afar in more streams along K than the hardware's prefetcher follows."""
+    (m, n, k), each = problem[:3], way.engine.instruction
+    if n > m and way.path == "in place":
+        name, other, stride, size = "b", m, problem.b.row, _bytes(problem.b, problem, k * n)
+    elif problem.a.format is each.a.format and each.k == 1:
+        name, other, stride, size = "a", n, problem.a.column, _bytes(problem.a, problem, m * k)
+    else:
+        return ""
+    is_far = size > target.l2_bytes * (2 if other > 1 else 32) and other <= _FEW
+    return name if is_far and abs(stride) > 128 and (other > 2 or abs(stride) <= 4096) else ""
+
+
 def recipe_for(way: Way, problem: Problem, target: Target) -> Recipe:
     m, n, k = problem[:3]
     a, b, each = problem.a.storage(m, k), problem.b.storage(k, n), way.engine.instruction
     chains, size = _chains(way.rows * way.vectors, ceil_div(k, each.k)), _bytes(problem.b, problem, k * n)
     if way.path == "dot":
         run = width = way.vectors
-        prefetches = 1 < m <= n and size > target.l2_bytes  # one row's plain streams, the hardware follows best
-        depth = max(chains * each.k, 64 // b.format.bytes * prefetches)  # a line of each column
+        fetches = "b" * (1 < m <= n and size > target.l2_bytes)  # one row's plain streams, the hardware follows best
+        depth = max(chains * each.k, 64 // b.format.bytes * len(fetches))  # a line of each column
     else:
         # bf16 widens fastest two vectors at a time.
         in_pairs = b.format is bf16 and each.b.format is f32 and way.vectors % 2 == 0 and n >= 2 * each.n
         run, width = min(n, each.n * (1 + in_pairs)), way.vectors * each.n if n >= each.n else n
         depth = k if way.path == "in place" and b.order == "columns" else chains * each.k
-        streamed = way.path == "in place" and k > way.block_k and n > 4 * each.n and m <= _FEW
-        prefetches = streamed and size > target.l2_bytes * (2 if m > 1 else 32)
-        prefetches = prefetches and (m > 2 or abs(problem.b.row) <= 4096)
+        fetches = _streamed(way, problem, target) if k > way.block_k else ""
     return Recipe(
         *(target, way.engine, way.path, a, b, *problem.result_storages(), problem.activation),
         heights=(way.rows,),
@@ -184,6 +195,6 @@ def recipe_for(way: Way, problem: Problem, target: Target) -> Recipe:
         row_unit=1,
         chains=chains,
         columns_first=way.rows < m <= n and (way.path == "dot" or (m <= _FEW and k > 8)),
-        prefetches=prefetches,
+        fetches=fetches,
         fetches_out=k <= _FEW and n >= 2 * width and m * n * problem.out.format.bytes > target.l2_bytes,
     )

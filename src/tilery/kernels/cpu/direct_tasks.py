@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from math import prod
 
-from tilery.kernels.cpu.recipe import A_CAPACITY, B_CAPACITY, MOST_ROWS, Geometry, Recipe, Schedule, does_not_fit
+from tilery.kernels.cpu.recipe import (
+    A_CAPACITY,
+    B_CAPACITY,
+    MOST_ROWS,
+    TASK_PRODUCTS,
+    Geometry,
+    Recipe,
+    Schedule,
+    does_not_fit,
+)
 from tilery.kernels.problem import Problem
 from tilery.lang import ceil_div, round_up
 
@@ -29,21 +38,23 @@ def geometry(
     row_tasks, column_tasks = ceil_div(strips, most_strips), ceil_div(across, most_across)
 
     batches = prod(problem.batch)
-    wanted = threads * min(max(work // threads // _TASK_WORK, 1), 4) if threads > 1 else 1
+    # Several tasks for each thread even out their speeds. But B streams best in long runs of its rows.
+    spare = 1 if threads == 1 or (recipe.path == "in place" and k > block_k and n > m) else 4
+    wanted = threads * min(max(work // threads // _TASK_WORK, 1), spare)
+    wanted = max(wanted, 16 * work // TASK_PRODUCTS)
     if (each := ceil_div(wanted, batches)) > 1:
         tasks = round_up(row_tasks * column_tasks, each)
         if m // row_tasks > n // column_tasks or across == column_tasks:
             row_tasks = min(strips, tasks // column_tasks)
         else:
-            # Long runs of B's rows stream best, so few rows of A get no more tasks than threads.
-            is_thin = recipe.path == "in place" and k > block_k
-            column_tasks = min(across, round_up(column_tasks, threads) if is_thin else tasks // row_tasks)
+            column_tasks = min(across, tasks // row_tasks)
     task_n = ceil_div(across, column_tasks) * width
 
     tasks_across = ceil_div(across * width, task_n)
     found = Geometry(m, n, k, *problem.strides, row_tasks, tasks_across, task_n, block_k, task_n, stage_a=0)
     # The next block, or further along rows so long that they are streams of their own.
-    found = found._replace(ahead=block_k * problem.b.row if abs(problem.b.row) <= 4096 else 256)
+    stride = problem.a.column if recipe.fetches == "a" else problem.b.row
+    found = found._replace(ahead=block_k * stride if abs(stride) <= 4096 else 256)
     if batches == 1:
         return found
     axis = run_axis(problem.batch)

@@ -40,7 +40,7 @@ def multiply(recipe: Recipe, a: Left, runs: Sequence[tl.View], depth: tl.Tile, g
     whole = tl.round_up(depth, step) if is_copy else depth // step * step
     rounds = whole // recipe.depth * recipe.depth
     for at in tl.range(0, rounds, recipe.depth):
-        if recipe.prefetches:
+        if recipe.fetches:
             prefetching.without_panels(recipe, geometry, a.values[:, at:], runs[0][at:])
         for turn in range(recipe.depth // step):
             add_products(totals[turn % len(totals)], at + turn * step)

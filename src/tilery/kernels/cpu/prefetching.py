@@ -62,11 +62,11 @@ def without_panels(recipe: Recipe, geometry: Geometry[tl.Tile], a: tl.View, b: t
     """One round's requests. A dot tile asks for what the next tile will read, and any other for the next block."""
     if recipe.path == "dot":
         lines = [b.pointer + recipe.width * b.strides[1] + column * b.strides[1] for column in range(recipe.width)]
+    elif recipe.fetches == "a":
+        lines = [a.pointer + geometry.ahead + column * a.strides[1] for column in range(recipe.depth)]
     else:
         starts = [b.pointer + geometry.ahead + row * b.strides[0] for row in range(recipe.depth)]
         lines = [start + byte for start in starts for byte in range(0, recipe.width * b.format.bytes, LINE)]
-        if recipe.a.order == "columns" and recipe.reads_a_directly and recipe.heights[0] > 2:
-            lines.append(a.pointer + geometry.block_k * a.strides[1])
     for line in lines:
         tl.prefetch(line, 2)
 

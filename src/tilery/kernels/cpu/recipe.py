@@ -30,6 +30,7 @@ A_CAPACITY = 2560 * 1024
 B_CAPACITY = 1152 * 1024
 SUMS_CAPACITY = 4400 * 1024
 MOST_ROWS = 2048  # of one task
+TASK_PRODUCTS = 1 << 34  # the most of one task, since Ctrl-C waits for its end
 
 
 def does_not_fit(block_k: int, block_n: int) -> TileryError:
@@ -77,7 +78,7 @@ class Recipe(NamedTuple):
     pieces: int = 1  # on AMX, how many bf16 numbers each quantized weight becomes
     chains: int = 1  # without panels, how many sets of sums take turns along K
     columns_first: bool = False  # without panels, whether tiles go down the rows before they move across
-    prefetches: bool = False  # without panels, whether B is fetched ahead
+    fetches: str = ""  # without panels, which of "a" and "b" is fetched ahead
     fetches_out: bool = False  # and whether the result's lines are
 
     @property
@@ -204,7 +205,7 @@ class Geometry(NamedTuple, Generic[Size]):
     block_k: Size
     block_n: Size
     stage_a: Size  # 1 to copy A even where it could be read in place
-    ahead: int | Size = 0  # on the in-place path, how many bytes on B is prefetched
+    ahead: int | Size = 0  # without panels, how many bytes on an operand is fetched
     batch: int | Size = 1  # without panels, the length of the batch axis that tasks run along; the table has the others
     task_batch: int | Size = 1
     a_batch: int | Size = 0

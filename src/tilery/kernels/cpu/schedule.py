@@ -15,6 +15,7 @@ from tilery.kernels.cpu.recipe import (
     B_CAPACITY,
     MOST_ROWS,
     SUMS_CAPACITY,
+    TASK_PRODUCTS,
     Geometry,
     Recipe,
     Schedule,
@@ -84,11 +85,13 @@ def _geometry(problem: Problem, recipe: Recipe, schedule: Schedule, threads: int
     if most_rows < least_rows or (recipe.path == "staged" and panel_bytes * recipe.pieces * block_n > B_CAPACITY):
         raise does_not_fit(block_k, block_n)
     usual_rows = amx_recipes.TASK_ROWS if recipe.uses_amx else 1050 if recipe.path == "staged" else 528
-    most_rows = max(least_rows, min(most_rows, schedule.block_m or usual_rows))
+    area = TASK_PRODUCTS // max(k, 1)
+    most_rows = max(least_rows, min(most_rows, schedule.block_m or min(usual_rows, isqrt(area))))
     row_tasks = ceil_div(m, most_rows)
     kept_rows = slack + (ceil_div(m, row_tasks) if k > block_k else 0)
     sums_bytes = amx_recipes.SUMS_BYTES if recipe.uses_amx else SUMS_CAPACITY
     most_columns = (sums_bytes // kept_rows - 192) // recipe.sum_format.bytes // unit * unit
+    most_columns = min(most_columns, round_up(area // ceil_div(m, row_tasks) + 1, unit))
     row_tasks, task_n = _share(problem, recipe, threads, row_tasks, ceil_div(n, most_columns))
     block_n = round_up(ceil_div(task_n, ceil_div(task_n, block_n)), unit)
     stage_a = task_n >= 2048 and m > least_rows  # a compact copy, if it is read often
