@@ -50,7 +50,7 @@ BYTES = {"a": A.astype(np.int8), "b": B.astype(np.int8), "out": None}
         ({"schedule": {"row": 2}}, "Did you mean 'rows'"),
         ({"schedule": {"rows": 0}}, "positive integer"),
         ({"schedule": {"rows": 64, "columns": 64}}, "vector registers"),
-        ({"schedule": {"columns": 3}}, "power of two"),
+        ({**LARGE, "schedule": {"columns": 45}}, "power of two"),
         ({**LARGE, "schedule": {"block_k": 10**9}}, "do not fit"),
         ({"emulate": "gfx9"}, "unknown target"),
         ({**BYTES, "activation": "gelu"}, "only relu"),
