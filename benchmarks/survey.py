@@ -69,6 +69,6 @@ def report(options):
                 ratios = [getattr(point, way) for point in points if (point.seconds >= 20e-6) == is_long]
                 print(
                     f"  {threads}t {way:8}{name:12}{len(ratios):4} shapes, "
-                    f"geometric mean {geometric_mean(ratios):.2f}x, lowest twentieth {quantiles(ratios, n=20)[0]:.2f}x, "
+                    f"mean {geometric_mean(ratios):.2f}x, lowest twentieth {quantiles(ratios, n=20)[0]:.2f}x, "
                     f"worst {min(ratios):.2f}x, {sum(ratio < 0.9 for ratio in ratios)} below 0.9x"
                 )
