@@ -1,10 +1,11 @@
 """Layouts, the IR and the tile language."""
 
 import operator
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import bfloat16, elementwise, random, run_kernel
+from helpers import bfloat16, elementwise, random, run_kernel, run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -184,6 +185,30 @@ def _straddles(p, n):
 def test_mistakes_never_reach_llvm(body, message):
     with pytest.raises(TileryError, match=message):
         to_llvm(traced(body))
+
+
+def _looks_up_eight_bytes(p, n):
+    view = tl.View(p, tl.u8, (8,), (1,))
+    tl.store(view, tl.lookup(tl.load(view, Layout.vectors((8,), 8)), [at * at for at in range(16)]))
+
+
+def _carries_a_null(p, n):
+    place = tl.Variable(p)
+    for _ in tl.range(1, tl.atomic("load", p), 3):
+        place.value = tl.scalar(0, tl.pointer) + tl.lane_id() * 256
+    tl.poke(p, tl.peek(place.value))
+
+
+def test_what_llvm_aborts_on_is_written_another_way():
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from test_lang import _carries_a_null, _looks_up_eight_bytes, catalog, to_llvm, traced
+        for body, name in ((_looks_up_eight_bytes, "cortex-a72"), (_carries_a_null, "sm_120")):
+            target = catalog.named_target(name)
+            print("ret" in tilery.codegen.to_assembly(to_llvm(traced(body, target)), target))
+    """
+    assert run_python(code).split() == ["True", "True"]
 
 
 def test_cpu_operations_are_refused_on_a_gpu():

@@ -3,28 +3,24 @@
 from collections.abc import Sequence
 
 from tilery.catalog.targets import MOST_VGPR_SUMS
-from tilery.codegen.writer import Operand, Writer, llvm_type, vector_type
+from tilery.codegen.writer import Operand, Writer, int32, llvm_type, vector_type
 from tilery.ir import Block, Function, Op, Value
 
 # The last word of a buffer descriptor for plain bytes: a 32-bit format, and on RDNA the raw kind of range check.
 _RAW_BUFFER = {"cdna": 0x00020000, "rdna": 0x31004000}
 
 
-def _word(number: int) -> Operand:
-    return Operand("i32", str(number))
-
-
 def buffer_load(out: Writer, op: Op) -> Operand:
     """The hardware adds both offsets, so a loop of these needs no vector arithmetic for its addresses."""
     type, (pointer, shared, own) = op.results[0].type, (out[each] for each in op.operands)
     size = Operand("i64", str((1 << 32) - 1))
-    flags = _word(_RAW_BUFFER[out.target.features[0][:4]])
+    flags = int32(_RAW_BUFFER[out.target.features[0][:4]])
     buffer = out.call(
         "ptr addrspace(8)", "llvm.amdgcn.make.buffer.rsrc.p8.p1", pointer, Operand("i16", "0"), size, flags
     )
     bits = type.format.bits * type.width
     name, loaded = (f"i{bits}",) * 2 if bits <= 32 else (f"v{bits // 32}i32", vector_type("i32", bits // 32))
-    data = out.call(loaded, f"llvm.amdgcn.raw.ptr.buffer.load.{name}", buffer, own, shared, _word(0))
+    data = out.call(loaded, f"llvm.amdgcn.raw.ptr.buffer.load.{name}", buffer, own, shared, int32(0))
     return out.cast("bitcast", data, llvm_type(type))
 
 
@@ -64,23 +60,23 @@ def _gathered(out: Writer, sources: list[Operand], places: list[tuple[int, int]]
     word, held = sources[first], [byte if source == first else at for at, (source, byte) in enumerate(places)]
     for other in others or [first] * (held != [0, 1, 2, 3]):
         selectors = bytes(4 + byte if source == other else at for at, (source, byte) in zip(held, places, strict=True))
-        word, held = _permute(out, word, sources[other], _word(int.from_bytes(selectors, "little"))), [0, 1, 2, 3]
+        word, held = _permute(out, word, sources[other], int32(int.from_bytes(selectors, "little"))), [0, 1, 2, 3]
     return word
 
 
 def byte_lookup(out: Writer, op: Op) -> Operand:
     """A table of up to 16 bytes. A permute picks from eight, and a third picks between the two halves."""
     table = bytes(op.detail) * (16 // len(op.detail))
-    quarters = [_word(int.from_bytes(table[at : at + 4], "little")) for at in range(0, 16, 4)]
+    quarters = [int32(int.from_bytes(table[at : at + 4], "little")) for at in range(0, 16, 4)]
 
     def looked_up(word: Operand) -> Operand:
-        inside = out.binary("and", word, _word(0x07070707))
+        inside = out.binary("and", word, int32(0x07070707))
         low = _permute(out, quarters[0], quarters[1], inside)
         if table[:8] == table[8:]:
             return low
-        upper = out.binary("and", out.binary("lshr", word, _word(1)), _word(0x04040404))
+        upper = out.binary("and", out.binary("lshr", word, int32(1)), int32(0x04040404))
         high = _permute(out, quarters[2], quarters[3], inside)
-        return _permute(out, low, high, out.binary("or", upper, _word(0x03020100)))
+        return _permute(out, low, high, out.binary("or", upper, int32(0x03020100)))
 
     if not any(table):
         return Operand(llvm_type(op.results[0].type), "zeroinitializer")

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from tilery.codegen import amd, arithmetic, conversion, lanes, lookup, matrix, memory, nvidia, platforms
 from tilery.codegen.ordering import clear_registers, just_in_time, pinned, separate_pointers
-from tilery.codegen.writer import Operand, Writer, llvm_type, require_one_space
-from tilery.formats import i32, i64, pointer
+from tilery.codegen.writer import Operand, Writer, int32, llvm_type, require_one_space
+from tilery.formats import i64, pointer
 from tilery.ir import Access, Block, Function, Op, Type, Value, constant, verify
 
 _PROGRAM = Value(Type(i64))
@@ -41,7 +41,7 @@ def to_llvm(function: Function) -> str:
         *out.types.values(),
         header,
         "entry:",
-        *out.entry,
+        *out.entry.values(),
         *out.lines,
         f"  ret {result}".rstrip(),
         "}",
@@ -174,7 +174,7 @@ def _pause(out: Writer, _: Op) -> None:
     if out.target.architecture == "x86":
         out.call("void", "llvm.x86.sse2.pause")
     else:
-        out.call("void", "llvm.aarch64.isb", out[constant(Type(i32), 15)])  # yield is a no-op on most cores
+        out.call("void", "llvm.aarch64.isb", int32(15))  # yield is a no-op on most cores
 
 
 EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {

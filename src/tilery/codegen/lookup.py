@@ -1,5 +1,7 @@
 """LLVM for looking up a small constant table, by one shuffle instruction where the CPU has one that fits."""
 
+from hashlib import sha256
+
 from tilery.catalog import Target
 from tilery.codegen import amd
 from tilery.codegen.writer import Operand, Writer, literal, scalar_type
@@ -30,9 +32,19 @@ def lookup(out: Writer, op: Op) -> Operand:
     scalar, whole, inside = scalar_type(type.format), literal(Type(type.format, size), table), masked()
     result = Operand(indices.type, "poison")
     for at in range(type.width):
-        entry = out.let(scalar, f"extractelement {whole}, {out.shuffle(scalar, [(inside, type.width)], [at])}")
+        entry = _entry(out, scalar, whole, out.shuffle(scalar, [(inside, type.width)], [at]))
         result = entry if type.width == 1 else out.let(result.type, f"insertelement {result}, {entry}, i32 {at}")
     return result
+
+
+def _entry(out: Writer, scalar: str, table: Operand, index: Operand) -> Operand:
+    if out.target.architecture != "arm":
+        return out.let(scalar, f"extractelement {table}, {index}")
+    # From memory, because LLVM would gather the extractions into one TBL, and aborts if their widths differ.
+    name = f"@table.{sha256(str(table).encode()).hexdigest()[:16]}"
+    out.module[name] = f"{name} = private unnamed_addr constant {table}"
+    place = out.let("ptr", f"getelementptr {scalar}, ptr {name}, {out.cast('zext', index, 'i64')}")
+    return out.let(scalar, f"load {scalar}, {place}")
 
 
 def _permutes(target: Target, type: Type) -> bool:

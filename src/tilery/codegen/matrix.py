@@ -5,7 +5,7 @@ import re
 from tilery.catalog import Instruction
 from tilery.catalog.operands import TileFormat
 from tilery.catalog.records import OPERANDS
-from tilery.codegen.writer import Operand, Writer, literal, llvm_type, vector_type
+from tilery.codegen.writer import Operand, Writer, int32, literal, llvm_type, vector_type
 from tilery.formats import u32
 from tilery.ir import Op, Type, Value
 
@@ -38,7 +38,7 @@ def _argument(out: Writer, instruction: Instruction, values: dict[str, Value], n
             operand = out.let("i32", f'call i32 asm "", "=v,0"({operand}) nounwind willreturn memory(none)')
         return _cut(out, operand, value.type, piece)
     if name == "index.set":
-        shifted = out.binary("lshr", out[values["index"]], Operand("i32", str(instruction.shift("index"))))
+        shifted = out.binary("lshr", out[values["index"]], int32(instruction.shift("index")))
         return [out.cast("trunc", shifted, piece)]
     return [Operand(piece, name if name.isdigit() else str(_constant(instruction, name)))]
 

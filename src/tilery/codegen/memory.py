@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilery.codegen import amd
-from tilery.codegen.writer import Operand, Writer, literal, llvm_type, mangled, require_one_space, scalar_type
+from tilery.codegen.writer import Operand, Writer, int32, literal, llvm_type, mangled, require_one_space, scalar_type
 from tilery.formats import i8, i16, i32, i64
 from tilery.ir import Op, Type, Value
 
@@ -154,11 +154,7 @@ def _mask(out: Writer, count: Operand, type: Type) -> Operand:
 
 
 def _buffer(out: Writer, type: Type) -> Operand:
-    name = f"%buffer.{mangled(type)}"
-    line = f"  {name} = alloca {llvm_type(type)}"
-    if line not in out.entry:
-        out.entry.append(line)
-    return Operand("ptr", name)
+    return out.at_entry("ptr", f"%buffer.{mangled(type)}", f"alloca {llvm_type(type)}")
 
 
 def _copy(out: Writer, to: Operand, source: Operand, count: Operand, type: Type) -> None:
@@ -168,7 +164,7 @@ def _copy(out: Writer, to: Operand, source: Operand, count: Operand, type: Type)
 
 
 def prefetch(out: Writer, op: Op) -> None:
-    read, locality, data = (literal(Type(i32), each) for each in (0, 4 - op.detail, 1))
+    read, locality, data = map(int32, (0, 4 - op.detail, 1))
     out.call("void", "llvm.prefetch.p0", out[op.operands[0]], read, locality, data)
 
 

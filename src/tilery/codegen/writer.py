@@ -55,6 +55,10 @@ def literal(type: Type, value: Any) -> Operand:
     return Operand(llvm_type(type), spell(value) if type.width == 1 else f"splat ({scalar} {spell(value)})")
 
 
+def int32(number: int) -> Operand:
+    return Operand("i32", str(number))
+
+
 def require_one_space(first: Operand, second: Operand) -> None:
     if first.type != second.type:
         raise TileryError("on an AMD GPU a pointer is either global or into scratch; use a branch to choose")
@@ -64,7 +68,7 @@ class Writer:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.lines: list[str] = []
-        self.entry: list[str] = []  # stack allocations, which belong in the first block
+        self.entry: dict[str, str] = {}
         self.module: dict[str, str] = {}  # declarations and helpers, by name
         self.operands: dict[Value, Operand] = {}
         self.label = "entry"
@@ -80,9 +84,17 @@ class Writer:
     def __getitem__(self, value: Value) -> Operand:
         if value.literal is None:
             return self.operands[value]
-        return (
-            Operand(self.global_pointer, "null") if value.type.format is pointer else literal(value.type, value.literal)
-        )
+        if value.type.format is not pointer:
+            return literal(value.type, value.literal)
+        if self.target.architecture != "nvidia":
+            return Operand(self.global_pointer, "null")
+        # Inferring address spaces, LLVM can crash on a null that it can see.
+        return self.at_entry("ptr", "%null", "freeze ptr null")
+
+    def at_entry(self, type: str, name: str, instruction: str) -> Operand:
+        """A value that is made once, in the first block."""
+        self.entry[name] = f"  {name} = {instruction}"
+        return Operand(type, name)
 
     def type_of(self, type: Type) -> str:
         """How a parameter or a loaded value of this type is spelled."""
