@@ -98,6 +98,15 @@ def test_constants_that_only_compare_equal_are_kept_apart():
     assert [kernel(np.ones(1), by=(zero,))[0] for zero in (0.0, -0.0)] == [np.inf, -np.inf]
 
 
+def test_a_loops_bounds_may_be_any_integers():
+    @tilery.kernel("n -> m")
+    def mark(bounds, out):
+        for at in tl.range(tl.load(bounds[0]), tl.load(bounds[1])):
+            tl.store(out[at], at.to("f32"))
+
+    assert mark(np.array([1, 3], np.uint8), np.zeros(4, np.float32)).tolist() == [0, 1, 2, 0]
+
+
 def test_returning_from_a_branch_is_refused():
     def early(x, out):
         with tl.when(tl.program_id() >= x.shape[0]):
@@ -270,6 +279,9 @@ def test_launches_that_would_never_end_are_refused():
         (lambda x, out: tl.buffer(tl.f32, x.shape[0]), "name that axis in capitals"),
         (lambda x, out: [*range(x.shape[0])], "tl.range or tl.spans"),
         (lambda x, out: [*x], "x cannot be iterated"),
+        (lambda x, out: 1 if tl.when(x.shape[0] > 1) else None, "not with if"),
+        (lambda x, out: x[tl.grid((x.shape[0], 4)), :], "unpack it"),
+        (lambda x, out: tl.store(out, tl.Variable(1.0)), "read its .value"),
         (lambda x, out: x + 1, "a tensor is memory"),
         (lambda x, out: x[0, 0, 0], "x has 2 axes here, but was given 3"),
         (lambda x, out: x[-1], "do not count from the end"),

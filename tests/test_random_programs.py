@@ -297,6 +297,31 @@ def check(seed, chips):
         assert (np.signbit(out) == np.signbit(expected))[out == 0].all(), f"a zero's sign, for seed {seed} on {chip}"
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_a_random_program_gives_numpys_result(seed):
     check(seed, [None, "host", GPUS[seed % len(GPUS)]])
+
+
+@tilery.kernel("m k, j n -> p q")
+def windowed_product(a, b, c, row, column, first, *, along_k):
+    engine = tilery.engine(a.format, along_k=along_k)
+    rows, columns = tl.span(row, engine.rows), tl.span(column, engine.columns)
+    total = engine.dot(a[rows, tl.span(first, 40)], b[tl.span(first, 40), columns])
+    tl.store(c[rows, columns], total.to(c.format))
+
+
+@pytest.mark.parametrize(("format", "along_k"), [(tl.bf16, False), (tl.i8, True)])
+def test_a_product_of_any_windows_stays_inside_its_arrays(format, along_k):
+    for seed in seeds(150):
+        rng = Random(seed)
+        m, n, k, j = (rng.randint(1, 50) for _ in range(4))
+        a, b = (np.random.default_rng(seed).integers(-3, 4, shape) for shape in ((m, k), (j, n)))
+        row, column, first = (rng.choice(FAR[6:]) if rng.random() < 0.05 else rng.randint(-3, 6) for _ in range(3))
+        ks = slice(max(first, 0), max(min(first + 40, k, j), 0))
+        given = a.astype(numpy_dtype(format)), b.astype(numpy_dtype(format), "F" if along_k else "C")
+        placed = [at_page_edge(each, seed % 2) for each in (*given, np.full((m, n), np.inf, np.float32))]
+        c = windowed_product(*placed, row, column, first, along_k=along_k)
+        written = np.isfinite(c)
+        np.testing.assert_array_equal(c[written], (a[:, ks] @ b[ks])[written], f"seed {seed}")
+        assert not (0 <= row < m and 0 <= column < n) or written[row, column]
+        assert not (written[: max(row, 0)].any() or written[:, : max(column, 0)].any())

@@ -35,11 +35,15 @@ CORES = 256  # of an emulated CPU. Its tasks run as one cohort, so more of them 
 _OPERANDS = ("a", "b", "out", "bias")
 
 
-def emulating(name: object, a: Any, b: Any, bias: Any) -> tuple[Callable[..., Call], Any, Any, Any]:
-    """What stands in for `prepare`, and the operands as that target would hold them."""
+def emulated_target(name: object) -> Target:
     if not isinstance(name, str):
         raise TileryError(f"emulate takes a target's name, such as 'gfx942', not {name!r}")
-    target = resolve_target(name)
+    return resolve_target(name)
+
+
+def emulating(name: object, a: Any, b: Any, bias: Any) -> tuple[Callable[..., Call], Any, Any, Any]:
+    """What stands in for `prepare`, and the operands as that target would hold them."""
+    target = emulated_target(name)
 
     def prepare_emulated(*call: Any) -> Call:
         return prepare(*call[:-2], target, CORES, EmulatedCall)

@@ -17,6 +17,17 @@ _HINTS = {
     "'Tile' object is not subscriptable": "index the tensor before loading from it",
     "does not support item assignment": "write with tl.store(tensor[...], tile)",
     "'Variable'": "read and assign a variable's .value",
+    "not Variable": "read its .value",
+    "not (Span(": "tl.grid gives a tuple, so unpack it, as in (rows,) = tl.grid(...)",
+    "attribute 'dtype'": "its type is its .format",
+    "attribute 'astype'": "convert with .to()",
+    "'Tile' object has no attribute": "reductions and other functions are in tl, as tl.sum(tile, axis) is",
+    "'Tile' object is not callable": "tl.while_ takes a function, such as lambda: count.value < n",
+    "for ** or pow()": "multiply, or use tl.sqrt, tl.exp and tl.log",
+    "for @": "multiply tensors with tilery.engine(...).dot, or tiles with tl.mma",
+    "does not support ufuncs": "use tl's functions, such as tl.exp, on tiles",
+    "a real number, not 'Tile'": "a run-time value is converted with .to(); name an axis in capitals to fix its size",
+    "has no len()": "use its .shape",
     "'Tensor'": "a tensor is memory; tl.load gives a tile of it",
     "'Span'": "a span's first index is its .start",
     "must be real number, not Tile": "use tl's functions, such as tl.exp, on tiles",
@@ -32,8 +43,8 @@ def at_the_authors_line(body: Callable[..., object], where: str) -> Iterator[Non
         code = getattr(body, "__code__", None)
         line = authors_line(error) or (code and (code.co_filename, code.co_firstlineno))
         hint = next((f"; {hint}" for words, hint in _HINTS.items() if words in str(error)), "")
-        what = str(error) if isinstance(error, TileryError) else f"{type(error).__name__}: {error}{hint}"
-        raise TileryError(f"{where}: {what}{quoted(line)}") from error
+        what = str(error) if isinstance(error, TileryError) else f"{type(error).__name__}: {error}"
+        raise TileryError(f"{where}: {what}{hint}{quoted(line)}") from error
 
 
 def refuse_early_exits(body: Callable[..., object]) -> None:

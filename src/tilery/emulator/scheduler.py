@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilery.emulator.background import engine_waves
 from tilery.emulator.cohort import Cohort, shadowed_scratch
 from tilery.emulator.findings import finding, with_cause
 from tilery.emulator.launch import Launch
@@ -35,7 +36,7 @@ def run(
         raise TileryError("the emulator runs a kernel from lang.trace, or a compiled matmul's .function")
     verify(function)
     program = Program(function)
-    most = MOST_THREADS // function.threads
+    most = MOST_THREADS // (function.threads + engine_waves(function) * function.target.wave)
     if any(op.name == "atomic" for op in function.body.walk()):
         most = MOST_ATOMIC_WAVES // function.waves
     if isinstance(programs, bool) or not isinstance(programs, int | np.integer) or not 0 <= programs <= most:

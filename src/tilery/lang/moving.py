@@ -11,7 +11,8 @@ from tilery.lang.context import builder
 from tilery.lang.lanes import barrier
 from tilery.lang.memory import lane_starts, load, store
 from tilery.lang.reductions import checked_axis
-from tilery.lang.spans import Span, as_index, spans
+from tilery.lang.sizes import as_index
+from tilery.lang.spans import Span, spans
 from tilery.lang.tensor import Tensor, buffer
 from tilery.lang.tile import Index, Tile, scalar
 from tilery.lang.tracing import target, wave_id

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from tilery.errors import TileryError
 from tilery.formats import Format
-from tilery.lang.spans import Span, as_index, positive
+from tilery.lang.sizes import as_index, positive
+from tilery.lang.spans import Span
 from tilery.lang.tile import Index, Tile, ceil_div, maximum, minimum, scalar, where
 from tilery.lang.tracing import scratch
 from tilery.lang.view import View
@@ -78,7 +79,10 @@ class Tensor:
     def covers(self, shape: tuple[Index | None, ...]) -> Tile | bool:
         """Whether a tile of this shape lies wholly inside. Along an axis given as None, only its start is tested."""
         if len(shape) != len(self.axes):
-            raise TileryError(f"a {shape} tile does not fit {self.name}, which has {len(self.axes)} axes here")
+            raise TileryError(
+                f"a {shape} tile does not fit {self.name}, which has {len(self.axes)} axes here; index it further, "
+                "or use a layout with as many, from tl.spread(rows, columns) or tl.Layout.vectors(shape, width)"
+            )
         inside = scalar(self.present)
         for axis, size in zip(self.axes, shape, strict=True):
             inside &= scalar(size is None or axis.extent >= size) & (axis.floor is None or axis.floor <= 0)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 from tilery.errors import TileryError
-from tilery.formats import Format, boolean, f32, i64, pointer
+from tilery.formats import Format, boolean, element, f32, i64, pointer
 from tilery.ir import Type, Value, constant
 from tilery.lang.context import builder
 from tilery.lang.shuffling import Place, gather
@@ -55,7 +55,7 @@ class Tile:
 
     def to(self, format: Format) -> Tile:
         """Each element converted, rounding to nearest even."""
-        if format is self.format:
+        if (format := element(format)) is self.format:
             return self
         return Tile(self.layout, (builder().value("convert", value, detail=format) for value in self.values))
 
@@ -79,7 +79,9 @@ class Tile:
         if len(self.shape) != len(layout.shape) or any(
             mine not in (1, other) for mine, other in zip(self.shape, layout.shape, strict=True)
         ):
-            raise TileryError(f"a {self.shape} tile does not broadcast to {layout.shape}")
+            raise TileryError(
+                f"a {self.shape} tile does not broadcast to {layout.shape}; only one operand's axes of size 1 do"
+            )
 
         def clipped(point: Point) -> Point:
             return tuple(0 if extent == 1 else at for at, extent in zip(point, self.shape, strict=True))
@@ -161,6 +163,8 @@ def wrap(value: Value) -> Tile:
 
 
 def full(layout: Layout, number: float, format: Format) -> Tile:
+    if not isinstance(layout, Layout):
+        raise TileryError(f"full needs a Layout, such as tl.spread(rows, columns), not {layout!r}")
     if not isinstance(number, int | float | numbers.Real):
         raise TileryError(f"a tile or a number is needed here, not {type(number).__name__}")
     plain = int(number) if isinstance(number, int | numbers.Integral) else float(number)

@@ -18,7 +18,7 @@ from tilery.runtime import arrays, interrupts, threads
 from tilery.runtime.amx import without_amx
 from tilery.runtime.arrays import Array, Signature
 from tilery.runtime.entry import Door
-from tilery.runtime.host import host_target, resolve_target
+from tilery.runtime.host import host_target
 from tilery.runtime.jit import compiled
 from tilery.runtime.memory import address_of
 
@@ -94,9 +94,9 @@ class Emulator(Place):
 
 def find(values: Iterable[Any], emulate: object = None) -> Place:
     if emulate is not None:
-        if not isinstance(emulate, str):
-            raise TileryError(f"emulate takes a target's name, such as 'gfx942', not {emulate!r}")
-        return Emulator(resolve_target(emulate))
+        from tilery.api.emulated import emulated_target
+
+        return Emulator(emulated_target(emulate))
     for value in values:
         if arrays.is_tensor(value) and value.is_cuda:
             from tilery.api.user.gpu import Gpu
