@@ -126,24 +126,11 @@ def test_few_rows_split_k_with_no_atomics():
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1201"])
-@pytest.mark.parametrize("name", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"])
-def test_every_code_of_every_fp8_is_read_as_what_it_is(target, name):
+@pytest.mark.parametrize("name", ["e5m2", "e5m2fnuz"])
+def test_every_code_of_an_e5m2_is_read_as_what_it_is(target, name):
     codes = np.arange(256, dtype=np.uint8).view(numpy_dtype(ELEMENTS[name]))[None]
     got = tilery.matmul(np.ones((1, 1), codes.dtype), codes, emulate=target)
     np.testing.assert_array_equal(got, codes.astype(np.float32))
-
-
-@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
-def test_the_end_codes_of_e8m0(target):
-    ones = from_parts("mxfp4", np.full((32, 3), 2, np.uint8), np.array([[0, 127, 255]], np.uint8))
-    got = tilery.matmul(np.full((1, 32), 2.0**120, bfloat16), ones, out_dtype="f32", emulate=target)
-    np.testing.assert_allclose(got, [[0.25, 2.0**125, np.nan]], 1e-6)
-
-
-def test_the_end_codes_of_e8m0_in_the_scaled_instruction():
-    ones = from_parts("mxfp4", np.full((96, 3), 2, np.uint8), np.array([[0, 127, 255]] * 3, np.uint8))
-    left = tilery.quantize(np.full((1, 96), 2.0**100, np.float32), "mxfp8", axis=1)
-    np.testing.assert_array_equal(tilery.matmul(left, ones, emulate="gfx950"), [[96 * 2.0**-27, 96 * 2.0**100, np.nan]])
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])

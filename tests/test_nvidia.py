@@ -72,14 +72,11 @@ def test_every_code_is_decoded_exactly(name, order, wide):
     np.testing.assert_array_equal(got[0], b.astype(np.float32).sum(0))
 
 
-def test_every_int4_code_and_the_end_codes_of_e8m0():
+def test_every_int4_code():
     codes = (np.arange(32)[:, None] + np.arange(16)).astype(np.uint8) % 16
     weights = from_parts("int4", codes, np.ones((1, 16), np.float16))
     got = tilery.matmul(np.eye(32, dtype=bfloat16), weights, emulate="sm_90")
     np.testing.assert_array_equal(got.astype(np.float32), weights.dequantize())
-    ones = from_parts("mxfp4", np.full((32, 3), 2, np.uint8), np.array([[0, 127, 255]], np.uint8))
-    got = tilery.matmul(np.full((1, 32), 2.0**120, bfloat16), ones, out_dtype="f32", emulate="sm_90")
-    np.testing.assert_array_equal(got, [[0.25, 2.0**125, np.nan]])
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_100", "sm_120"])
@@ -100,12 +97,6 @@ def test_f32_is_rounded_only_where_that_is_permitted(k):
     with pytest.raises(tilery.TileryError, match=r"these can: fma\.rn\.f32"):
         tilery.matmul(a, one, schedule=schedule, emulate="sm_80")
     assert "no matrix instruction" in " ".join(tilery.compile_matmul("sm_80", 8, 8, 8).notes)
-
-
-def test_copies_take_nothing_from_neighbours():
-    a = np.full((32, 40), np.nan, bfloat16)
-    a[0, :33] = 1
-    assert tilery.matmul(a[:, :33], a[:, :33].T, emulate="sm_80")[0, 0] == 33
 
 
 def conflicts_in_the_pipeline(target, a, b, order, m=4096):

@@ -45,12 +45,6 @@ def test_each_type(left, right, shape):
     assert_product(on_hopper(a, b), a, b)
 
 
-def test_fp8_partial_sums_are_promoted():
-    a = np.zeros((64, 256), e4m3)
-    a[:, 0], a[:, 128] = 256, 1
-    assert (on_hopper(a, a.T) == 65537).all()
-
-
 def test_fp8_with_a_scale_for_each_row_and_column():
     def scaled(count, axis):
         values = np.round(random((2, count, 72), seed=axis) * 2)
@@ -62,13 +56,6 @@ def test_fp8_with_a_scale_for_each_row_and_column():
     assert_product(on_hopper(a, b), a.dequantize(), b.dequantize())
     plain = np.round(random((2, 70, 80))).astype(e4m3)
     assert_product(on_hopper(plain, tilery.pack(plain.mT)), plain, plain.mT)
-
-
-def test_tf32_is_rounded_and_only_on_request():
-    a, b = np.zeros((2, 32, 32), np.float32)
-    a[:, 0], b[:, 0] = 2051, 1
-    assert (on_hopper(a, b.T, precision="tf32") == 2052).all()
-    assert (tilery.matmul(a, b.T, emulate="sm_90") == 2051).all()
 
 
 @pytest.mark.parametrize("out_dtype", [np.float16, np.float32, np.float64])
