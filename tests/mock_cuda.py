@@ -153,7 +153,9 @@ class MockCuda(MockGpu):
         )
         if not all(rules):
             return INVALID_VALUE
-        self.maps.append((address, size, type == 11, *map(tuple, (shape, strides, box)), swizzle and 16 << swizzle))
+        self.maps.append(
+            (tuple(shape), address, size, type == 11, tuple(strides), tuple(box), swizzle and 16 << swizzle)
+        )
         made[0], made[1] = len(self.maps) - 1, SMALL_TENSOR_BIT
 
     def cuLaunchKernel(self, handle, programs, *rest):
@@ -168,9 +170,10 @@ class MockCuda(MockGpu):
         declared = re.findall(r"^\t\.param .*?(32|64|b8) (?:\.ptr .* )?\w+(?:\[128\])?,?$", ptx, re.MULTILINE)
         sizes = [{"32": 4, "64": 8, "b8": 16}[each] for each in declared]
         values = [int.from_bytes(ctypes.string_at(parameters[at], size), "little") for at, size in enumerate(sizes)]
-        own = len(function.param_names)
+        own, shapes = len(function.param_names), {}
         for value, (at, map) in zip(values[own:], tensor_maps(function), strict=True):
-            assert self.maps[value % (1 << 64)] == (values[at], map.format.bytes, map.format is tf32, *map[1:])
+            shapes[at], *given = self.maps[value % (1 << 64)]
+            assert given == [values[at], map.format.bytes, map.format is tf32, *map[2:]]
             whole, before = self.memory(values[at], home)
             assert bool(value >> 64) == (len(whole) - before >= 1 << 17)
-        self.enqueue(handle, programs, stream, values[:own])
+        self.enqueue(handle, programs, stream, values[:own], shapes)

@@ -162,19 +162,22 @@ class MockGpu:
         assert home == index, "a kernel can reach only its own device's memory"
         return np.ctypeslib.as_array((ctypes.c_uint8 * storage.nbytes()).from_address(start)), address - start
 
-    def enqueue(self, handle, programs, stream, values):
-        """The values have been copied, so a graph can keep them."""
+    def enqueue(self, handle, programs, stream, values, shapes=None):
+        """All is copied, so a graph can keep it. `shapes` are those of the tensor maps, by parameter."""
         self.launches.append(stream or 0)
         self.grids.append(programs)
-        self.graph.append((handle, programs, values))
+        self.graph.append((handle, programs, values, shapes))
         if not self.capturing:
             self.replay()
 
     def replay(self):
         """Run what has been launched or captured since the last time."""
         self.busy = True
-        for handle, programs, values in self.graph:
+        for handle, programs, values, shapes in self.graph:
             _, function, index = self.module(handle)
+            for op in function.body.walk():
+                if op.name == "tensor_load":
+                    op.detail = op.detail._replace(shape=shapes[function.body.params.index(op.operands[2])])
             named = dict(zip(function.param_names, values, strict=True))
             pairs = zip(function.param_names, function.body.params, strict=True)
             buffers = {

@@ -58,6 +58,22 @@ def test_slices_of_one_tensor_share_a_module(gpu):
     assert len(gpu.modules) == 2
 
 
+@pytest.mark.parametrize(
+    ("gpu", "weights", "rows"),
+    [("gfx942", "int4", (2, 15, 9)), ("sm_90", "int4", (2, 7, 4)), ("sm_90", None, (17, 63, 40))],
+    indirect=["gpu"],
+)
+def test_a_growing_batch_compiles_nothing_more(gpu, weights, rows):
+    x, w = random((64, 2048 if weights else 72), np.float16), random((2048 if weights else 72, 24), np.float16)
+    b = tilery.quantize(w, weights) if weights else on_gpu(w)
+    for m in rows:
+        out = on_gpu(np.full((64, 24), 7, np.float16))
+        tilery.matmul(on_gpu(x[:m]), b, out=out[:m])
+        assert_product(out.cpu().numpy()[:m], x[:m], b.dequantize() if weights else w)
+        assert (out.cpu()[m:] == 7).all()
+    assert len(gpu.modules) == 2
+
+
 def test_views_outs_and_empty_operands(gpu):
     a, b = on_gpu(A), on_gpu(B)
     for start in (0, 1):  # the same shapes and strides, but only one is aligned
@@ -164,8 +180,9 @@ def test_and_so_has_each_of_amds(gpu):
 
 @on("sm_90")
 def test_hopper_gets_a_map_for_each_address_and_a_workgroup_for_each_multiprocessor(gpu):
-    a, b = on_gpu(A), on_gpu(B)
-    tilery.matmul(a, b, out=tilery.matmul(a, b))
+    a, b, out = on_gpu(A), on_gpu(B), on_gpu(A @ B)
+    for _ in range(2):
+        tilery.matmul(a, b, out=out)
     assert (gpu.grids, len(gpu.maps), gpu.contexts) == ([1, PROCESSORS, PROCESSORS], 4, [])
     gpu.contexts.append(CONTEXTS[0])
     assert_product(tilery.matmul(on_gpu(-A), b).cpu().numpy(), -A, B)

@@ -93,7 +93,7 @@ class EmulatedCall(Call):
 
     def _on_gpu(self, problem: Problem, buffers: dict[str, Buffer], products: int) -> None:
         problem = problem.at({name: address_of(buffer.array) for name, buffer in buffers.items()})
-        plan = choice.plan(problem, self.target, options.for_gpu(self.wanted, self.target))
+        plan = choice.plan(problem, self.target, options.for_gpu(self.wanted, self.target)).in_size_class()
         function = _gpu_kernel(plan)
         buffers["workspace"] = Buffer(np.zeros(plan.workspace_bytes, np.uint8), "workspace", aligned=True)
         for programs, numbers in plan.launches:

@@ -19,6 +19,7 @@ from tilery.ir import Function
 from tilery.kernels.choice import Family, Plan, family, plan, trace
 from tilery.kernels.codes import is_coded
 from tilery.kernels.gpu.schedule import GpuSchedule
+from tilery.kernels.hopper.recipe import Recipe
 from tilery.kernels.problem import Storage
 from tilery.runtime import arrays
 from tilery.runtime import cache as disk
@@ -35,11 +36,18 @@ def cached_code(device: Device, description: str, traced: Callable[[], Function]
     return code
 
 
+@cache
+def _loaded(device: Device, kernel: Plan) -> Any:
+    """A module is never unloaded, so all the calls that can share one must."""
+    return device.load(cached_code(device, f"gpu matmul {kernel!r}", lambda: trace(kernel)), "matmul")
+
+
 class Launcher:
     def __init__(self, device: Device, chosen: Plan) -> None:
-        self._device, self._threads = device, chosen.threads
+        self._device, self._threads, self._kernel = device, chosen.threads, _loaded(device, chosen.kernel)
         self._launches, self._workspace_bytes = chosen.launches, chosen.workspace_bytes
-        self._kernel = device.load(cached_code(device, f"gpu matmul {chosen!r}", lambda: trace(chosen)), "matmul")
+        if isinstance(chosen, Recipe):
+            self._kernel = self._kernel.with_maps([(0, chosen.a.map), (1, chosen.b.map)])
 
     def __call__(self, *addresses: int) -> None:
         """With those of a, b, out and any bias."""
@@ -51,11 +59,9 @@ class Launcher:
             self._kernel.launch(programs, self._threads, stream, arguments)
 
 
-@cache
 def trusted_launcher(device: Device, chosen: Plan) -> Launcher:
-    """A module is never unloaded, so calls that differ only in what the kernel cannot see must share one."""
     _require_known_answer(device, family(chosen))
-    return Launcher(device, chosen)
+    return Launcher(device, chosen.in_size_class())
 
 
 def vouch_for(device: Device, instruction: Instruction) -> None:

@@ -13,7 +13,7 @@ from tilery.api.quantized import CodedForm, Quantized, Reader
 from tilery.kernels.gpu.memory import Planes
 from tilery.kernels.problem import Coding
 from tilery.runtime.arrays import Prepared
-from tilery.runtime.memory import address_of, allocate
+from tilery.runtime.memory import allocate
 from tilery.scaled_formats import ScaledFormat
 
 
@@ -40,7 +40,7 @@ class GpuQuantized(Prepared):
         matrices = self.memory.reshape(prod(form.batch), form.matrix_bytes)
         for index, columns in form.chunks():
             _write(matrices[index], form.planes, columns, read(index, columns))
-        self.operand = form, address_of(self.memory), self.memory
+        super().__init__(form, self.memory)
 
 
 def _write(memory: Bytes, planes: Planes, columns: slice, parts: Parts) -> None:

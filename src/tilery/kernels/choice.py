@@ -56,7 +56,7 @@ class Family(NamedTuple):
 
     def plan(self, problem: Problem, target: Target) -> Plan:
         problem = problem.at(dict.fromkeys("ab", self.alignment))._replace(precision=self.precision)
-        chosen = plan(problem, target, self.schedule)
+        chosen = plan(problem, target, self.schedule).in_size_class()
         return chosen._replace(most_programs=1) if isinstance(chosen, hopper.Recipe) else chosen  # with several tiles
 
 

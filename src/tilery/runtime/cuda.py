@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Callable, Sequence
+from copy import copy
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
 from importlib import import_module
@@ -126,6 +127,26 @@ def _encoder(map: _Map) -> Callable[[int, int], None]:
     return encode
 
 
+def _parameters_for(maps: list[_Map]) -> Callable[[tuple[int, ...]], tuple[int, object]]:
+    encoders = [(each.parameter, _encoder(each)) for each in maps]
+
+    @lru_cache(maxsize=256)
+    def lay_out(arguments: tuple[int, ...]) -> tuple[int, object]:
+        """The address of the parameters' pointers, and its owner. It never changes, so threads share it."""
+        words = b"".join(each.to_bytes(8, "little", signed=each < 0) for each in arguments)
+        values = ctypes.create_string_buffer((len(maps) + 1) * _MAP_BYTES + len(words))
+        first = rest = -(-ctypes.addressof(values) // _MAP_BYTES) * _MAP_BYTES
+        for parameter, encode in encoders:
+            encode(rest, arguments[parameter])
+            rest += _MAP_BYTES
+        ctypes.memmove(rest, words, len(words))
+        places = *range(rest, rest + len(words), 8), *range(first, rest, _MAP_BYTES)
+        pointers = (c_void_p * len(places))(*places)
+        return ctypes.addressof(pointers), (pointers, values)
+
+    return lay_out
+
+
 class Kernel:
     """A function of an `image`, in a device's primary context. It stays loaded: a graph may still launch it."""
 
@@ -137,9 +158,14 @@ class Kernel:
         if launch["persistent"]:
             count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
             self._most_programs = _call("cuDeviceGetAttribute", count, device)
-        self._encoders = [(each[0], _encoder(_Map(*each))) for each in launch["maps"]]
-        self._parameters = lru_cache(maxsize=256)(self._lay_out)
+        self._parameters = _parameters_for([_Map(*each) for each in launch["maps"]])
         self._function = self._in_context(partial(self._load, code, name))
+
+    def with_maps(self, maps: Sequence[tuple[int, TensorMap]]) -> Kernel:
+        """The same code, for tensors of other shapes."""
+        other = copy(self)
+        other._parameters = _parameters_for([_Map.of(*each) for each in maps])
+        return other
 
     def _in_context(self, work: Callable[[], Any]) -> Any:
         """A thread that has not yet used CUDA has no current context."""
@@ -161,19 +187,6 @@ class Kernel:
             most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call("cuFuncSetAttribute", function, most, self._scratch)
         return function
-
-    def _lay_out(self, arguments: tuple[int, ...]) -> tuple[int, object]:
-        """The address of the parameters' pointers, and its owner. It never changes, so threads share it."""
-        words = b"".join(each.to_bytes(8, "little", signed=each < 0) for each in arguments)
-        values = ctypes.create_string_buffer((len(self._encoders) + 1) * _MAP_BYTES + len(words))
-        first = rest = -(-ctypes.addressof(values) // _MAP_BYTES) * _MAP_BYTES
-        for parameter, encode in self._encoders:
-            encode(rest, arguments[parameter])
-            rest += _MAP_BYTES
-        ctypes.memmove(rest, words, len(words))
-        places = *range(rest, rest + len(words), 8), *range(first, rest, _MAP_BYTES)
-        pointers = (c_void_p * len(places))(*places)
-        return ctypes.addressof(pointers), (pointers, values)
 
     def launch(self, programs: int, threads: int, stream: int, arguments: Sequence[int]) -> None:
         """The driver copies the parameters, tensor maps included, so a graph can capture this."""

@@ -14,7 +14,7 @@ from tilery import lang as tl
 from tilery.ir import Function
 from tilery.kernels.gpu.nvidia_feeds import CopiedFeed, MatrixFeed, reads_matrices
 from tilery.kernels.gpu.nvidia_scales import WarpScales
-from tilery.kernels.gpu.order import Task, first_of, locate
+from tilery.kernels.gpu.order import Edges, Task, first_of, locate
 from tilery.kernels.gpu.output import add_parts, write_sums
 from tilery.kernels.gpu.plan import Plan
 from tilery.kernels.gpu.scales import Scales
@@ -27,26 +27,31 @@ Loaded = list[list[tl.Tile]]  # for A and for B
 
 
 def trace(plan: Plan) -> Function:
-    """The kernel for one fixed shape. It takes pointers to a, b, out and any bias.
+    """The kernel. It takes pointers to a, b, out and any bias, and then the numbers of `plan.launches`.
 
-    Where workgroups split K, it also takes the workspace, and which of the two launches this is.
+    Where workgroups split K, the workspace comes between those.
     """
     tiling = plan.tiling
     pipeline = _Copied if tiling.engine.copies else _Staged
 
-    def matmul(finishing: tl.Index = 0, **pointers: tl.Tile) -> None:
+    def matmul(finishing: tl.Index = 0, m: tl.Tile | None = None, **pointers: tl.Tile) -> None:
+        edges: Edges = plan.problem[:2]
+        if m is not None:
+            edges = (edges[0], m) if plan.swapped else (m, edges[1])
         if plan.swapped:
             pointers |= {"a": pointers["b"], "b": pointers["a"]}
         with tl.when(finishing == 0):
-            task, scratch = locate(plan, pointers), tl.scratch(tiling.shared_bytes)
+            task, scratch = locate(plan, pointers, edges), tl.scratch(tiling.shared_bytes)
             write_sums(plan, task, pipeline(plan, task, scratch).run(), scratch)
         if plan.workspace_bytes:
             with tl.when(finishing != 0):
-                add_parts(plan, pointers)
+                add_parts(plan, pointers, edges)
 
     params = dict.fromkeys(plan.problem.matrices, tl.pointer)
     if plan.workspace_bytes:
         params |= {"workspace": tl.pointer, "finishing": tl.i32}
+    if plan.given_m:
+        params["m"] = tl.u32
     return tl.trace(matmul, tiling.target, params, "matmul", waves=tiling.waves)
 
 
@@ -87,7 +92,11 @@ class _Pipeline(Generic[AnyFeed]):
         self.scales = []
         scales = WarpScales if tiling.target.architecture == "nvidia" else Scales
         for axis, pointer in enumerate((task.pointers["a"], task.pointers["b"])):
-            self.feeds.append(feed(tiling, axis, plan.sources[axis], pointer, task.corner[axis]))
+            edge = task.edges[axis]
+            is_whole = isinstance(edge, int) and edge % tiling.block[axis] == 0
+            self.feeds.append(
+                feed(tiling, axis, plan.sources[axis], pointer, task.corner[axis], None if is_whole else edge)
+            )
             first = task.corner[axis] + task.wave[axis] * tiling.wave_shape[axis]
             self.scales.append(scales(tiling, axis, plan.planes[axis], pointer, first, task.wave[2]))
         self.reads = [each.own_reads(own, task.wave[2]) for each, own in zip(self.feeds, task.wave, strict=False)]

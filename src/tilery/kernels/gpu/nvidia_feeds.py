@@ -69,7 +69,9 @@ class CopiedFeed:
     A line is a row's slice of K; or if the operand is `turned`, the block's rows at one element of K.
     """
 
-    def __init__(self, tiling: Tiling, axis: int, source: Source, pointer: tl.Tile, first_row: tl.Tile) -> None:
+    def __init__(
+        self, tiling: Tiling, axis: int, source: Source, pointer: tl.Tile, first_row: tl.Tile, edge: tl.Index | None
+    ) -> None:
         self.tiling, self.axis, self.source = tiling, axis, source
         self.side = side = tiling.engine.sides[axis]
         self.turned, self.woven, self.matrices = side.way == "turned", tiling.woven[axis], reads_matrices(tiling)
@@ -84,7 +86,7 @@ class CopiedFeed:
         line, along = self._written(self.lane)
         self.first = pointer + first_row.to(tl.i64) * source.row + line.to(tl.i64) * self.stride
         self.first += (along * WIDEST).to(tl.i64)
-        self.rows_left = source.outer - first_row.to(tl.i64) if source.outer % rows else None
+        self.rows_left = None if edge is None else words.as_index(edge) - first_row.to(tl.i64)
 
     def _written(self, number: tl.Size) -> tuple[tl.Size, tl.Size]:
         return number // self.length % self.lines, number % self.length

@@ -10,18 +10,20 @@ from tilery.kernels.gpu.plan import Plan
 from tilery.kernels.problem import Problem
 
 Pointers = dict[str, tl.Tile]
+Edges = tuple[tl.Index, tl.Index]  # the rows and columns of the result
 _BAND = 8  # blocks down that neighbouring workgroups cover before they move across
 _DIES = {"cdna3": 8, "cdna4": 8}  # each has its own L2 cache, and workgroups are dealt to them in turn
 
 
 class Task(NamedTuple):
     pointers: Pointers  # to this product's matrices
+    edges: Edges
     corner: tuple[tl.Tile, tl.Tile]  # the first row and column of the workgroup's block
     part: tl.Tile  # of K, where workgroups split it
     wave: tuple[tl.Tile, tl.Tile, tl.Tile]  # this wave's place along M, N and K
 
 
-def locate(plan: Plan, pointers: Pointers) -> Task:
+def locate(plan: Plan, pointers: Pointers, edges: Edges) -> Task:
     problem, tiling, (rows, columns) = plan.problem, plan.tiling, plan.tiling.block
     down, across = tl.ceil_div(problem.m, rows), tl.ceil_div(problem.n, columns)
     program = _by_die(tl.program_id().to(tl.u32), tiling.programs(problem), _DIES.get(tiling.target.features[0], 1))
@@ -29,6 +31,7 @@ def locate(plan: Plan, pointers: Pointers) -> Task:
     wave, each = tl.wave_id().to(tl.u32), tiling.waves_m * tiling.waves_n
     return Task(
         at_batch(plan, pointers, rest // tiling.split_k),
+        edges,
         (i * rows, j * columns),
         rest % tiling.split_k,
         (wave % each // tiling.waves_n, wave % tiling.waves_n, wave // each),

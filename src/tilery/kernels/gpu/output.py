@@ -15,7 +15,7 @@ from tilery import lang as tl
 from tilery.kernels import codes
 from tilery.kernels.epilogue import finish
 from tilery.kernels.gpu import words
-from tilery.kernels.gpu.order import Pointers, Task, at_batch
+from tilery.kernels.gpu.order import Edges, Pointers, Task, at_batch
 from tilery.kernels.gpu.plan import Plan, planes_of
 from tilery.kernels.gpu.scales import plane
 from tilery.kernels.problem import Matrix, Problem
@@ -47,7 +47,7 @@ def _drain(plan: Plan, task: Task, scratch: tl.Tile, turn: tl.Tile) -> None:
         down = at // columns
         i = top + down // tile_rows * tiling.wave_shape[0] + down % tile_rows * woven
         j = task.corner[1] + at % columns
-        with tl.when((at < count) & (i < problem.m) & (j < problem.n)):
+        with tl.when((at < count) & (i < task.edges[0]) & (j < task.edges[1])):
             total = _added(plan, scratch, at.to(tl.i64), tiling.waves_k, count)
             i, j = i.to(tl.i64), j.to(tl.i64)
             if plan.workspace_bytes:
@@ -57,15 +57,15 @@ def _drain(plan: Plan, task: Task, scratch: tl.Tile, turn: tl.Tile) -> None:
                 store_finished(plan.problem, total, task.pointers, i, j)
 
 
-def add_parts(plan: Plan, pointers: Pointers) -> None:
+def add_parts(plan: Plan, pointers: Pointers, edges: Edges) -> None:
     """The second launch, where workgroups have split K."""
     (m, n), program = plan.problem[:2], tl.program_id().to(tl.u32)
     pointers = at_batch(plan, pointers, program // plan.finishers)
     at = ((program % plan.finishers).to(tl.i64) * plan.tiling.threads + tl.lane_id()) * plan.width
-    with tl.when(at < m * n):
-        store_finished(
-            plan.problem, _added(plan, pointers["workspace"], at, plan.tiling.split_k, m * n), pointers, at // n, at % n
-        )
+    i, j = at // n, at % n
+    with tl.when((i < words.as_index(edges[0])) & (j < words.as_index(edges[1]))):
+        total = _added(plan, pointers["workspace"], at, plan.tiling.split_k, m * n)
+        store_finished(plan.problem, total, pointers, i, j)
 
 
 def _sums_at(plan: Plan, pointer: tl.Tile, at: tl.Tile) -> tl.View:
@@ -99,14 +99,16 @@ def _with_whole_scales(problem: Problem, total: tl.Tile, pointers: Pointers, i: 
 
 
 def store_finished(
-    problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile, masked: bool = False
+    problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile, edges: Edges | None = None
 ) -> None:
+    """With `edges`, what lies past them is masked off."""
+    shape, masked = edges or problem[:2], edges is not None
 
     def view(name: str, matrix: Matrix) -> tl.View:
         strides = matrix.row, matrix.column
         apart = strides[: 1 if matrix.column == matrix.format.bytes else 2]
         alignment = gcd(matrix.alignment, words.WIDEST, *apart, *matrix.batch)
-        return tl.View(pointers[name], matrix.format, (problem.m, problem.n), strides, alignment=alignment)[i:, j:]
+        return tl.View(pointers[name], matrix.format, shape, strides, alignment=alignment)[i:, j:]
 
     total = _with_whole_scales(problem, total, pointers, i, j)
     bias = tl.load(view("bias", problem.bias), total.layout, masked) if problem.bias else None

@@ -14,7 +14,7 @@ from tilery.kernels.gpu.nvidia_choices import with_copies
 from tilery.kernels.gpu.schedule import GpuSchedule
 from tilery.kernels.gpu.tiling import Tiling
 from tilery.kernels.problem import Problem
-from tilery.lang import NEAR, ceil_div
+from tilery.lang import NEAR, ceil_div, round_up
 from tilery.scaled_formats import unscaled
 
 
@@ -29,6 +29,21 @@ class Plan(NamedTuple):
     sources: tuple[Source, Source]
     swapped: bool = False  # `problem` is the transpose of what was asked, so the kernel exchanges a and b
     passed_over: str = ""  # why a faster kernel could not take it
+    given_m: int = 0  # if not 0, each launch gives this as the asked M, and `problem` has it rounded up to whole blocks
+
+    def in_size_class(self) -> Plan:
+        """With a ragged M left until the launch, if A's addresses do not depend on it."""
+        axis, asked = int(self.swapped), self.problem.T if self.swapped else self.problem
+        whole = round_up(asked.m, self.tiling.block[axis])
+        if whole == asked.m or asked.a.coding or self.sources[axis].step is not None:
+            return self
+        problem = self.problem._replace(n=whole) if self.swapped else self.problem._replace(m=whole)
+        return self._replace(problem=problem, sources=_sources(problem), given_m=asked.m)
+
+    @property
+    def kernel(self) -> Plan:
+        """The same for all the plans that compile to one kernel."""
+        return self._replace(given_m=min(self.given_m, 1), passed_over="")
 
     @property
     def threads(self) -> int:
@@ -41,7 +56,7 @@ class Plan(NamedTuple):
     @property
     def width(self) -> int:
         """How many neighbouring results a lane finishes at once."""
-        return gcd(self.problem.n, 4)
+        return 1 if self.swapped and self.given_m else gcd(self.problem.n, 4)
 
     @property
     def workspace_bytes(self) -> int:
@@ -58,10 +73,15 @@ class Plan(NamedTuple):
     @property
     def launches(self) -> tuple[Launch, ...]:
         """Each must end before the next starts."""
-        programs = self.tiling.programs(self.problem)
+        programs, m = self.tiling.programs(self.problem), {"m": self.given_m} if self.given_m else {}
         if self.tiling.split_k == 1:
-            return (Launch(programs, {}),)
-        return Launch(programs, {"finishing": 0}), Launch(prod(self.problem.batch) * self.finishers, {"finishing": 1})
+            return (Launch(programs, m),)
+        finishers = prod(self.problem.batch) * self.finishers
+        return Launch(programs, {"finishing": 0} | m), Launch(finishers, {"finishing": 1} | m)
+
+
+def _sources(problem: Problem) -> tuple[Source, Source]:
+    return Source.of(problem.a, problem.m, problem.k), Source.of(problem.b.T, problem.n, problem.k)
 
 
 def planes_of(problem: Problem) -> tuple[Planes | None, ...]:
@@ -90,7 +110,7 @@ def _plan(problem: Problem, target: Target, schedule: GpuSchedule) -> Plan:
     if a.offsets:
         raise TileryError(f"on a GPU only the right operand can be {a}; dequantize the left one")
     engine = choose_engine(target, a, b, problem.precision, schedule.instruction)
-    sources = Source.of(problem.a, problem.m, problem.k), Source.of(problem.b.T, problem.n, problem.k)
+    sources = _sources(problem)
     engine = with_copies(engine, target, sources, schedule.counts)
     chosen = Plan(problem, choose_tiling(problem, target, engine, sources, schedule.counts), sources)
     _check_size(chosen)

@@ -45,14 +45,11 @@ class Scales:
         row, group = self.side.place(tl.lane_id().to(tl.u32))
         block, blocks = (self.first_k + k) // level.span + group, self.tiling.depth // level.span
         left = planes.blocks(level) - index * blocks
+        # Past the end of K the last scale is repeated. It meets zeros, and a NaN would already have spoilt the sum.
         own = reader.offset(tl.minimum(block, left - 1) if is_last else block, planes.width)
         own += reader.offset(self.first + row * woven, 1)
         offsets = range(0, self.tiling.wave_shape[self.axis], woven * self.side.rows)
-        loaded = [
-            reader.load(reader.offset(index, blocks * planes.width), own + at, woven).to(tl.u32) for at in offsets
-        ]
-        # Past the end of K the elements are zeros, which a repeated NaN would spoil no more than it already has.
-        return loaded
+        return [reader.load(reader.offset(index, blocks * planes.width), own + at, woven).to(tl.u32) for at in offsets]
 
     def _lines(self, index: tl.Index, k: int, is_last: bool) -> list[tl.Tile]:
         """Each level's words, for the rows or columns of this lane's sums."""

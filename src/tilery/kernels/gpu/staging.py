@@ -22,7 +22,10 @@ class Feed:
     Rows past the operand's edge repeat the last ones. Their sums are never stored, so no load needs a mask.
     """
 
-    def __init__(self, tiling: Tiling, axis: int, source: Source, pointer: tl.Tile, first_row: tl.Tile) -> None:
+    def __init__(
+        self, tiling: Tiling, axis: int, source: Source, pointer: tl.Tile, first_row: tl.Tile, edge: tl.Index | None
+    ) -> None:
+        """`edge` is how many rows there are, unless they fill whole blocks."""
         self.tiling, self.axis, self.source = tiling, axis, source
         self.side = side = tiling.engine.sides[axis]
         self.rows, self.woven = tiling.block[axis], tiling.woven[axis]
@@ -34,7 +37,7 @@ class Feed:
         self.lane = tl.lane_id().to(tl.u32)
         start = pointer + first_row.to(tl.i64) * source.row
         self.reader = Reader(start, source.alignment, source.span(self.rows))
-        self.last_row = source.outer - self.across - first_row if source.outer % self.rows else None
+        self.last_row = None if edge is None else edge - self.across - first_row
 
     def _patch_shape(self) -> tuple[int, int]:
         source, tiling = self.source, self.tiling

@@ -23,8 +23,8 @@ Corner = tuple[list[tl.Tile], tl.Tile, tl.Tile]  # a tile's batch indices, first
 
 
 def trace(recipe: Recipe) -> Function:
-    def matmul(**pointers: tl.Tile) -> None:
-        ring, output = _Ring(recipe), Output(recipe)
+    def matmul(m: tl.Index = recipe.problem.m, **pointers: tl.Tile) -> None:
+        ring, output = _Ring(recipe), Output(recipe, m)
         wave = tl.exchange(tl.wave_id().to(tl.i32), 0).to(tl.i64)  # which tells ptxas that the lanes agree
         with tl.when(wave < 4):
             if recipe.consumers > 1:
@@ -36,8 +36,8 @@ def trace(recipe: Recipe) -> Function:
             tl.nvidia.claim_registers(_CONSUMER_REGISTERS)
         _consume(recipe, ring, output, pointers, wave - 4)
 
-    names = recipe.problem.matrices
-    return tl.trace(matmul, recipe.target, dict.fromkeys(names, tl.pointer), "matmul", waves=recipe.threads // 32)
+    params = dict.fromkeys(recipe.problem.matrices, tl.pointer) | dict.fromkeys(recipe.launches[0].numbers, tl.i64)
+    return tl.trace(matmul, recipe.target, params, "matmul", waves=recipe.threads // 32)
 
 
 class _Ring:

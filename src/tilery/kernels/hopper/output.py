@@ -16,8 +16,8 @@ _ROWS = 16
 
 
 class Output:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, problem = recipe, recipe.problem
+    def __init__(self, recipe: Recipe, m: tl.Index) -> None:
+        self.recipe, self.m, problem = recipe, m, recipe.problem
         # With nothing else to do, rounding first halves the traffic.
         is_plain = not (problem.bias or problem.activation or problem.a.coding or problem.b.coding)
         self.staged = problem.out.format if is_plain and problem.out.format.bytes == 2 else recipe.instruction.c.format
@@ -40,11 +40,12 @@ class Output:
     def _drain(self, staging: tl.View, pointers: Pointers, row: tl.Tile, column: tl.Tile) -> None:
         """A mask costs a branch for each element, so only pieces at an edge have one."""
         problem, inside = self.recipe.problem, tl.scalar(True)
-        if problem.m % self.recipe.rows or problem.n % self.width:
-            inside = (row + _ROWS <= problem.m) & (column + self.width <= problem.n)
+        if self.recipe.given_m or problem.m % self.recipe.rows or problem.n % self.width:
+            inside = (row + _ROWS <= self.m) & (column + self.width <= problem.n)
             with tl.when(~inside):
-                for down in tl.range(0, tl.minimum(problem.m - row, _ROWS), self.layout.shape[0]):
-                    store_finished(problem, tl.load(staging[down:], self.layout), pointers, row + down, column, True)
+                for down in tl.range(0, tl.minimum(self.m - row, _ROWS), self.layout.shape[0]):
+                    sums = tl.load(staging[down:], self.layout)
+                    store_finished(problem, sums, pointers, row + down, column, (self.m, problem.n))
         with tl.when(inside):
             store_finished(problem, tl.load(staging, self.layout.tiled((_ROWS, self.width))), pointers, row, column)
 

@@ -47,6 +47,23 @@ class Recipe(NamedTuple):
     a: Factor
     b: Factor
     most_programs: int = PROCESSORS
+    given_m: int = 0  # if not 0, each launch gives this as M, and `problem` has it rounded up to whole tiles
+
+    def in_size_class(self) -> Recipe:
+        """With a ragged M left until the launch, if A's addresses do not depend on it."""
+        m = self.problem.m
+        if m % self.rows == 0 or self.problem.a.coding or self.a.transposed:
+            return self
+        return self._replace(problem=self.problem._replace(m=tl.round_up(m, self.rows)), given_m=m)
+
+    @property
+    def kernel(self) -> Recipe:
+        """The same for all the recipes that compile to one kernel. A map's shape is no part of the code."""
+        if not self.given_m:
+            return self
+        k, _, *batch = self.a.map.shape
+        a = self.a._replace(map=self.a.map._replace(shape=(k, self.problem.m, *batch)))
+        return self._replace(a=a, given_m=self.problem.m)
 
     @property
     def columns(self) -> int:
@@ -86,7 +103,7 @@ class Recipe(NamedTuple):
 
     @property
     def launches(self) -> tuple[Launch, ...]:
-        return (Launch(min(self.tiles, self.most_programs), {}),)
+        return (Launch(min(self.tiles, self.most_programs), {"m": self.given_m} if self.given_m else {}),)
 
     @property
     def workspace_bytes(self) -> int:
