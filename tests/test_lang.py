@@ -199,16 +199,24 @@ def _carries_a_null(p, n):
     tl.poke(p, tl.peek(place.value))
 
 
+def _loads_part_of_an_aligned_vector(p, n):
+    view = tl.View(p, tl.i16, (4,), (2,), alignment=16)
+    tl.store(view, tl.load(view[:1], Layout.vectors((4,), 4), masked=True))
+
+
+ABORTED = {_looks_up_eight_bytes: "cortex-a72", _carries_a_null: "sm_120", _loads_part_of_an_aligned_vector: "sm_89"}
+
+
 def test_what_llvm_aborts_on_is_written_another_way():
     code = f"""
         import sys
         sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from test_lang import _carries_a_null, _looks_up_eight_bytes, catalog, to_llvm, traced
-        for body, name in ((_looks_up_eight_bytes, "cortex-a72"), (_carries_a_null, "sm_120")):
+        from test_lang import ABORTED, catalog, to_llvm, traced
+        for body, name in ABORTED.items():
             target = catalog.named_target(name)
             print("ret" in tilery.codegen.to_assembly(to_llvm(traced(body, target)), target))
     """
-    assert run_python(code).split() == ["True", "True"]
+    assert run_python(code).split() == ["True"] * 3
 
 
 def test_cpu_operations_are_refused_on_a_gpu():

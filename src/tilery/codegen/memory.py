@@ -60,6 +60,8 @@ def load(out: Writer, op: Op) -> Operand:
         return out.shuffle(out.type_of(Type(type.format)), sources, [min(at, known) for at in range(type.width)])
     if count and _has_masks(out, type):
         vector = f"<{type.width} x {scalar_type(type.format)}>"
+        if out.target.architecture == "nvidia":  # if it is aligned as a whole and its mask is constant, LLVM aborts
+            alignment = type.format.bytes
         arguments = _aligned(address, alignment), _mask(out, count[0], type), Operand(vector, "zeroinitializer")
         return out.cast("bitcast", out.call(vector, f"llvm.masked.load.{_overload(type, address)}", *arguments), plain)
     if count:
