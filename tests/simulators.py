@@ -12,6 +12,8 @@ run starts again; any other fault fails the test, so guard pages work. At the en
 back.
 
 TILERY_BOCHS names the Bochs to use instead of the one on PATH. BF16, AVX-VNNI and AMX need version 3.
+Versions 2.7 and 3.0 misread a one-byte displacement in an EVEX vpinsrb or vpinsrw, and 2.7 gets kshiftrw wrong, so
+rule those out before blaming a kernel.
 """
 
 import ctypes
