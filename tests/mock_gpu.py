@@ -61,7 +61,7 @@ class Foreign:
         return self.place
 
     def __dlpack__(self, *, stream=None, max_version=None):
-        assert stream == (MockGpu.active.stream or (0 if torch.version.hip else 1))
+        assert stream == {2: MockGpu.active.stream or 1, 10: MockGpu.active.stream}.get(self.place[0])
         capsule = self.array.__dlpack__(max_version=max_version)
         prototype = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
         start = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")

@@ -8,7 +8,12 @@ import pytest
 from helpers import assert_product, bfloat16, from_parts, random
 
 import tilery
-from tilery import TileryError, emulator
+from tilery import TileryError, codegen, emulator
+from tilery.api.stages import Stages
+from tilery.catalog import named_target
+from tilery.formats import f16
+from tilery.kernels import choice
+from tilery.kernels.problem import Matrix, Problem
 from tilery.runtime import cuda, device, hip
 
 torch = pytest.importorskip("torch")
@@ -72,6 +77,20 @@ def test_a_growing_batch_compiles_nothing_more(gpu, weights, rows):
         assert_product(out.cpu().numpy()[:m], x[:m], b.dequantize() if weights else w)
         assert (out.cpu()[m:] == 7).all()
     assert len(gpu.modules) == 2
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201", "sm_80", "sm_90"])
+def test_a_full_size_kernel_that_takes_m_at_launch_does_not_spill(target):
+    """`compile_matmul` never shows these kernels."""
+    matrix = Matrix(f16, 8192, 2)
+    chosen = choice.plan(Problem(4001, 4096, 4096, matrix, matrix, matrix), named_target(target)).in_size_class()
+    kernel = Stages(choice.trace(chosen.kernel))
+    assert kernel.function.param_names[-1] == "m"
+    if target.startswith("gfx"):
+        assert ".private_segment_fixed_size: 0\n" in kernel.asm
+    else:
+        log = codegen.run_ptxas(kernel.asm, kernel.function.target)[1]
+        assert " 0 bytes spill stores" in log and "serialized" not in log and "ignored" not in log
 
 
 def test_views_outs_and_empty_operands(gpu):
@@ -140,6 +159,13 @@ def test_a_dlpack_array_is_read_where_it_lies_before_the_call_returns(gpu):
     gpu.capturing = True
     tilery.matmul(a, on_gpu(B))
     assert len(gpu.graph) == 1
+
+
+@pytest.mark.parametrize("kind", [3, 11])
+def test_memory_that_a_driver_has_pinned_is_multiplied_on_the_cpu(gpu, kind):
+    pinned = Foreign(A)
+    pinned.place = kind, 0
+    assert_product(tilery.matmul(pinned, B), A, B)
 
 
 def test_a_dlpack_array_on_a_gpu_that_pytorch_cannot_use():
