@@ -32,10 +32,10 @@ class Plan(NamedTuple):
     given_m: int = 0  # if not 0, each launch gives this as the asked M, and `problem` has it rounded up to whole blocks
 
     def in_size_class(self) -> Plan:
-        """With a ragged M left until the launch, if A's addresses do not depend on it."""
+        """With a ragged M left until the launch, if A's addresses do not depend on it. One row has its own strides."""
         axis, asked = int(self.swapped), self.problem.T if self.swapped else self.problem
         whole = round_up(asked.m, self.tiling.block[axis])
-        if whole == asked.m or asked.a.coding or self.sources[axis].step is not None:
+        if asked.m in (1, whole) or asked.a.coding or self.sources[axis].step is not None:
             return self
         problem = self.problem._replace(n=whole) if self.swapped else self.problem._replace(m=whole)
         return self._replace(problem=problem, sources=_sources(problem), given_m=asked.m)
