@@ -12,7 +12,11 @@ import tilery
 from tilery import GpuSchedule, TileryError, codegen, compile_matmul, emulator
 from tilery import lang as tl
 from tilery.api.report import main_loop
+from tilery.api.stages import Stages
 from tilery.catalog import named_target
+from tilery.formats import bf16
+from tilery.kernels import choice
+from tilery.kernels.problem import Matrix, Problem
 
 LAYERS = [
     # A diffusion model's convolutions as products, and its attention and feed-forward layers.
@@ -77,6 +81,13 @@ def test_other_defaults_do_not_spill(target, a, b):
 def test_nor_does_a_block_that_few_waves_must_load():
     kernel = compile_matmul("gfx1100", 100, 14336, 4099, a="bf16", out="f32", bias=True, activation="gelu")
     assert "spills" not in " ".join(kernel.report.notes)
+
+
+def test_nor_do_narrow_loads():
+    a, b = Matrix(bf16, 2, 2 * 4097), Matrix(bf16, 260, 2)
+    chosen = choice.plan(Problem(4097, 130, 130, a, b, b), named_target("gfx1102"))
+    assert chosen.sources[0].is_slow
+    assert ".private_segment_fixed_size: 0\n" in Stages(choice.trace(chosen)).asm
 
 
 def test_gfx908_copies_sums_between_agprs_without_ending_the_process():

@@ -27,7 +27,7 @@ def choose_tiling(
     if _streams_weights(tiling, problem):
         tiling = tiling._replace(waves_m=1, waves_n=1, tiles_m=min(tiling.waves_m * tiling.tiles_m, 4))
         tiling = tiling._replace(tiles_n=_power_above(problem.n) // engine.b.rows or 1)
-    tiling = _with_depth(_changed(tiling, given), problem, given)
+    tiling = _with_depth(_changed(tiling, given), problem, sources, given)
     return _with_split(_fitted(tiling, given), problem, given)
 
 
@@ -85,11 +85,12 @@ def _for_shape(tiling: Tiling, problem: Problem) -> Tiling:
     return tiling
 
 
-def _with_depth(tiling: Tiling, problem: Problem, given: dict[str, int]) -> Tiling:
+def _with_depth(tiling: Tiling, problem: Problem, sources: tuple[Source, Source], given: dict[str, int]) -> Tiling:
     engine, k = tiling.engine, tiling.engine.instruction.k
     line = 8 * _LINE // engine.pitch
     if tiling.target.architecture == "amd":
         line = min(line, (4 if tiling.target.wave == 32 else 8) * k)
+        line >>= any(each.is_slow for each in sources)  # each narrow load in flight takes a whole register
         # A's scales take a register for each row of a lane's sums, and gfx11's operands are twice the size.
         is_bulky = block_scales(engine.a.stored) or ("rdna3" in tiling.target.features and tiling.tiles_m > 2)
         line = min(line, BLOCK) if engine.block and is_bulky else line
