@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tilery import TileryError, catalog, formats
 from tilery import lang as tl
-from tilery.codegen import to_llvm
+from tilery.codegen import to_assembly, to_llvm
 from tilery.codegen.emitter import EMITTERS
 from tilery.ir import format_function, rules
 from tilery.layout import Layout
@@ -217,6 +217,15 @@ def test_what_llvm_aborts_on_is_written_another_way():
             print("ret" in tilery.codegen.to_assembly(to_llvm(traced(body, target)), target))
     """
     assert run_python(code).split() == ["True"] * 3
+
+
+def test_a_long_table_is_read_from_memory_on_amd():
+    def body(p, n):
+        view = tl.View(p + tl.lane_id(), tl.u8, (1,), (1,))
+        tl.store(view, tl.lookup(tl.load(view, Layout((1,))), range(255, -1, -1)))
+
+    target = catalog.named_target("gfx1201")
+    assert to_assembly(to_llvm(traced(body, target)), target).count("global_load") == 2
 
 
 def test_cpu_operations_are_refused_on_a_gpu():

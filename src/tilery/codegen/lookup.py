@@ -32,18 +32,21 @@ def lookup(out: Writer, op: Op) -> Operand:
     scalar, whole, inside = scalar_type(type.format), literal(Type(type.format, size), table), masked()
     result = Operand(indices.type, "poison")
     for at in range(type.width):
-        entry = _entry(out, scalar, whole, out.shuffle(scalar, [(inside, type.width)], [at]))
+        entry = _entry(out, scalar, whole, size, out.shuffle(scalar, [(inside, type.width)], [at]))
         result = entry if type.width == 1 else out.let(result.type, f"insertelement {result}, {entry}, i32 {at}")
     return result
 
 
-def _entry(out: Writer, scalar: str, table: Operand, index: Operand) -> Operand:
-    if out.target.architecture != "arm":
+def _entry(out: Writer, scalar: str, table: Operand, size: int, index: Operand) -> Operand:
+    is_amd = out.target.architecture == "amd"
+    if not (out.target.architecture == "arm" or (is_amd and size > 16)):
         return out.let(scalar, f"extractelement {table}, {index}")
-    # From memory, because LLVM would gather the extractions into one TBL, and aborts if their widths differ.
+    # From memory. On Arm, LLVM would gather the extractions into one TBL, and aborts if their widths differ.
+    # On AMD it would compare each index with every entry, which can take minutes to compile.
+    space = " addrspace(4)" * is_amd
     name = f"@table.{sha256(str(table).encode()).hexdigest()[:16]}"
-    out.module[name] = f"{name} = private unnamed_addr constant {table}"
-    place = out.let("ptr", f"getelementptr {scalar}, ptr {name}, {out.cast('zext', index, 'i64')}")
+    out.module[name] = f"{name} = private unnamed_addr{space} constant {table}"
+    place = out.let(f"ptr{space}", f"getelementptr {scalar}, ptr{space} {name}, {out.cast('zext', index, 'i64')}")
     return out.let(scalar, f"load {scalar}, {place}")
 
 
