@@ -18,6 +18,7 @@ import limits
 import numpy as np
 import overhead
 import peers
+import picture
 import survey
 from timing import best_times
 
@@ -41,15 +42,6 @@ SUITES = {
     "narrow-many": (NARROW, "32x4096x4096 128x4096x4096 512x4096x4096"),
     "both-mxfp4": ("mxfp4x2", "512x4096x4096"),
     "int8-activations": ("int4a8", "1x4096x4096 8x4096x4096 32x4096x4096 512x4096x4096"),
-}
-REPORTS = {
-    "survey": survey.report,
-    "epilogues": features.epilogues,
-    "interfaces": features.interfaces,
-    "growth": features.growth,
-    "overhead": overhead.report,
-    "quantizing": conversion.quantizing,
-    "formats": conversion.formats,
 }
 
 
@@ -91,6 +83,27 @@ def run_suite(suite, kinds, shapes, thread_counts):
     return ratios
 
 
+def plot(options):
+    """Draw the sweep over rows, and the survey, on the most threads that were asked for."""
+    threads, rows = max(options.threads), (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 512)
+    kinds = f"{DENSE} {NARROW}".replace(" f16", "").split()
+    ratios = run_suite("plot", kinds, [f"{m}x4096x4096" for m in rows], [threads])
+    points = survey.measure(threads, options.seed, options.count)
+    picture.draw(rows, dict(zip(kinds, ratios.values(), strict=True)), points, threads, options.picture)
+
+
+REPORTS = {
+    "plot": plot,
+    "survey": survey.report,
+    "epilogues": features.epilogues,
+    "interfaces": features.interfaces,
+    "growth": features.growth,
+    "overhead": overhead.report,
+    "quantizing": conversion.quantizing,
+    "formats": conversion.formats,
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES | REPORTS)}")
@@ -99,6 +112,7 @@ def main():
     parser.add_argument("--shapes", nargs="+", metavar="MxNxK", help="in place of each suite's own")
     parser.add_argument("--seed", type=int, default=0, help="of the survey's shapes")
     parser.add_argument("--count", type=int, default=400, help="of the survey's shapes")
+    parser.add_argument("--picture", default="performance.svg", help="the file that `plot` writes")
     options = parser.parse_args()
     if unknown := set(options.suites) - {*SUITES, *REPORTS}:
         parser.error(f"unknown suite {unknown.pop()!r}")
@@ -108,7 +122,7 @@ def main():
     a, b = np.full((1, 2), 255, np.uint8), np.full((2, 1), 127, np.int8)
     theirs = peers.onnxruntime("int8", a, b, 1)()[0].item()
     print(f"[255, 255] . [127, 127]: Tilery gives {tilery.matmul(a, b).item()}, ONNX Runtime {theirs}")
-    for suite in options.suites or SUITES | REPORTS:
+    for suite in options.suites or [name for name in SUITES | REPORTS if name != "plot"]:
         print(f"\n{suite}")
         if suite in REPORTS:
             REPORTS[suite](options)

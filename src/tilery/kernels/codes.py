@@ -6,7 +6,7 @@ A code sits in the low bits of a byte. Whatever is above it is ignored.
 import math
 
 from tilery import lang as tl
-from tilery.formats import Format, e8m0
+from tilery.formats import SIGNED, UNSIGNED, Format, e8m0
 
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000
 
@@ -25,9 +25,16 @@ def decode(codes: tl.Tile, format: Format, to: Format) -> tl.Tile:
     if not is_coded(format):
         return codes.to(to)
     if format.is_integer:
-        spare = 8 - format.bits
-        return ((codes << spare).bitcast(tl.i8 if format.kind == "signed" else tl.u8) >> spare).to(to)
-    single = _decode_scale(codes.to(tl.i32)) if format is e8m0 else _decode_float(codes.to(tl.i32), format)
+        # x86 cannot shift single bytes, so they are widened first if they are to be widened at all.
+        bits = to.bits if tl.target().is_cpu and to.bits in (16, 32) and to is not tl.bf16 else 8
+        spare, codes = bits - format.bits, codes.to(UNSIGNED[bits])
+        return ((codes << spare).bitcast((SIGNED if format.kind == "signed" else UNSIGNED)[bits]) >> spare).to(to)
+    if format is e8m0:
+        single = _decode_scale(codes.to(tl.i32))
+    elif tl.target().is_cpu and (format.exponent < 5 or format.specials == "ieee"):
+        single = _decode_through_f16(codes, format)
+    else:
+        single = _decode_float(codes.to(tl.i32), format)
     # Every such value fits bf16, so its upper half is all of it.
     return (single.bitcast(tl.u32) >> 16).to(tl.u16).bitcast(tl.bf16) if to is tl.bf16 else single.to(to)
 
@@ -35,6 +42,27 @@ def decode(codes: tl.Tile, format: Format, to: Format) -> tl.Tile:
 def _decode_scale(codes: tl.Tile) -> tl.Tile:
     # Code 0 is 2^-127, a subnormal, and 255 is NaN: the shift alone would give zero and infinity.
     return tl.where(codes == 255, _NAN, tl.maximum(codes << 23, 1 << 22)).bitcast(tl.f32)
+
+
+def as_halves(codes: tl.Tile, format: Format, above: int = 0) -> tl.Tile:
+    """Codes with their exponent and fraction moved to where f16 keeps them, so that each reads as its value divided
+    by `half_unit`. A code has `above` bits above it. Only IEEE's kind of NaN stays one."""
+    wide = codes.bitcast(tl.i8).to(tl.i16)
+    moved = wide << 8 + above >> 5 - format.exponent if above else wide << 3 + format.exponent
+    return (moved & (0x8000 | (1 << format.bits - 1) - 1 << 10 - format.mantissa)).bitcast(tl.f16)
+
+
+def half_unit(format: Format) -> float:
+    return 2.0 ** (15 - format.bias)
+
+
+def _decode_through_f16(codes: tl.Tile, format: Format) -> tl.Tile:
+    halves = as_halves(codes, format, 8 - format.bits)
+    if format.specials in ("nan", "fnuz"):
+        bits = halves.bitcast(tl.u16)
+        is_nan = bits == 0x8000 if format.specials == "fnuz" else (bits & 0x7FFF) == 0x7F << 10 - format.mantissa
+        halves = tl.where(is_nan, bits | 0x7FFF, bits).bitcast(tl.f16)
+    return halves.to(tl.f32) * half_unit(format)
 
 
 def _decode_float(codes: tl.Tile, format: Format) -> tl.Tile:

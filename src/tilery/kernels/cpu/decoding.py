@@ -68,7 +68,7 @@ class Codes:
         if self.element.is_integer:
             return 0.25 if self.element.bits == 6 else 1
         through_f16 = self.element.bits > 4 and self.coding.group == 1 and not self.coding.special
-        return 2.0 ** (15 - self.element.bias) if through_f16 else 1
+        return codes.half_unit(self.element) if through_f16 else 1
 
     def scale(self, k: tl.Index, columns: int) -> tl.Tile | None:
         """The product of the scales at `k`, apart from those of whole columns."""
@@ -166,10 +166,7 @@ class Codes:
         if self.coding.special:
             rows = (tl.take(whole, 0, [row], layout) >> 8 - element.bits for row in range(count))
             return [codes.decode(row, element, tl.f32) for row in rows]
-        # With its exponent and fraction moved to where f16 keeps them, a code reads as a fixed multiple of its value.
-        spare, magnitude = 5 - element.exponent, (1 << element.bits - 1) - 1
-        moved = whole.bitcast(tl.i8).to(tl.i16) << 8 - spare
-        halves = (moved & (0x8000 | magnitude << 10 - element.mantissa)).bitcast(tl.f16)
+        halves = codes.as_halves(whole, element)
         if tl.target().architecture != "x86":
             return [tl.take(halves, 0, [row], layout).to(tl.f32) for row in range(count)]
         # x86 widens f16 from memory at twice the rate that it does from a register.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tilery.catalog import Target
 from tilery.formats import bf16, f32
+from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu.recipe import Path, Recipe
 from tilery.kernels.problem import Matrix, Panels, Problem, Storage
 from tilery.kernels.selection import Engine, choose_engine
@@ -65,14 +66,14 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
     # Short columns that follow each other, such as points in space, are transposed in registers.
     are_points = b.order == "columns" and problem.b.column == k * size and k <= 4 and each.k == 1 and n >= each.n
     converts = are_points or each.k > 1 or each.b.format is not b.format
-    copies_b = not (b.order == "rows" or are_points) or (converts and m > 8)
+    copies_b = not (b.order == "rows" or are_points) or (converts and m > (6 if is_coded(b.format) else 8))
     stride = max(0 if copies_a else abs(problem.a.column), 0 if copies_b else abs(problem.b.row), 1)
     block_k = min(_block_rows(stride, problem, target), _L1_SHARE // (min(n, 2 * each.n) * each.b.format.bytes))
     blocks, vectors = ceil_div(k, block_k), ceil_div(n, each.n)
 
     store = 1.5 if _is_in_rows(problem) else 1.5 * min(n, each.n)
     # B's vectors may straddle cache lines, and come from the L2 cache if many strips share a large block.
-    load = 1 if copies_b else 4 if are_points or each.k > 1 else 2 if converts else 1.3
+    load = 1 if copies_b else 4 if are_points or each.k > 1 or is_coded(b.format) else 2 if converts else 1.3
     load *= 1.4 if m > _FEW and min(block_k, k) * n * size > _L1_SHARE * 5 // 4 else 1
     widths = (1, 2) if are_points and not copies_b else (1, 2, 3, 4, 6, 8)
     tiles = _tiles(target.registers, widths, asked[0], asked[1] and ceil_div(asked[1], each.n), min(vectors, 32))

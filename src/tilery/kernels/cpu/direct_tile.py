@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from math import gcd
 
 from tilery import lang as tl
@@ -49,7 +48,7 @@ def multiply(recipe: Recipe, a: Left, runs: Sequence[tl.View], depth: tl.Tile, g
     if step > 1 and not is_copy:
         with tl.when(whole < depth):
             add_products(totals[-1], whole, is_tail=True)
-    total = reduce(tl.Tile.__add__, (each.value for each in totals))
+    total = register_tile.added(totals)
     return a.corrected(_across(total) if instruction.along_k else register_tile.in_rows(recipe, total, alternate))
 
 

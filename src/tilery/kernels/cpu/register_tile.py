@@ -1,6 +1,7 @@
 """The innermost loop: a tile of sums that stays in registers along one block of K."""
 
 from dataclasses import replace
+from functools import reduce
 
 from tilery import lang as tl
 from tilery.kernels.cpu.prefetching import Prefetch
@@ -13,10 +14,13 @@ def multiply(
 ) -> tl.Tile:
     """The top-left `shape` of a @ b, for a B in panels. Both must be padded with zeros to `recipe.a_unit`."""
     instruction, (rows, columns) = recipe.engine.instruction, shape
-    total, alternate = tl.Variable(tl.accumulator(instruction, rows, columns)), alternates(recipe, b, columns)
-    lefts = rows_of(a, rows)
+    alternate, lefts, unit = alternates(recipe, b, columns), rows_of(a, rows), max(instruction.k, recipe.panels.group)
+    # A small tile has too few sums to hide the instruction's latency, so the steps of a round take turns in several.
+    is_small = rows // instruction.m * (columns // instruction.n) <= 4 and not _is_minor(recipe, shape)
+    chains = min(recipe.depth // unit, 4 if rows == 1 else 2) if is_small else 1
+    totals = [tl.Variable(tl.accumulator(instruction, rows, columns)) for _ in range(chains)]
 
-    def add_products(at: tl.Tile, step: int) -> None:
+    def add_products(total: tl.Variable, at: tl.Tile, step: int) -> None:
         layout = instruction.a.layout.tiled((rows // len(lefts), step))
         if recipe.target.architecture == "arm" and instruction.m == 1:
             # Arm multiplies by an element of a register, so one load of A serves several steps of K.
@@ -27,17 +31,22 @@ def multiply(
         )
 
     if _is_minor(recipe, shape):
-        padded, whole, step = False, tl.scalar(0), max(instruction.k, recipe.panels.group)
+        padded, whole, step = False, tl.scalar(0), unit
     else:
         padded, step = recipe.a_unit == recipe.depth, recipe.a_unit
         whole = tl.scalar(depth if padded else depth // recipe.depth * recipe.depth)
         for at in tl.range(0, whole, recipe.depth):
             if prefetch:
                 prefetch(b[at:])
-            add_products(at, recipe.depth)
+            for turn, total in enumerate(totals):
+                add_products(total, at + turn * recipe.depth // chains, recipe.depth // chains)
     for at in () if padded else tl.range(whole, depth, step):
-        add_products(at, step)
-    return in_rows(recipe, total.value, alternate)
+        add_products(totals[0], at, step)
+    return in_rows(recipe, added(totals), alternate)
+
+
+def added(totals: list[tl.Variable]) -> tl.Tile:
+    return reduce(tl.Tile.__add__, (each.value for each in totals))
 
 
 def rows_of(view: tl.View, rows: int) -> list[tl.View]:
