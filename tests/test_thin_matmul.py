@@ -81,3 +81,30 @@ def test_a_reported_schedule_can_be_asked_for(m, n, k):
     usual = tilery.compile_matmul("haswell", m, n, k).schedule
     asked = {name: usual[name] for name in ("rows", "columns", "block_m", "block_n", "block_k")}
     assert tilery.compile_matmul("haswell", m, n, k, schedule=asked).schedule == usual
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype", "bias", "activation"),
+    [
+        ((600_011,), (600_011,), np.float32, None, None),
+        ((3, 400_000), (400_000,), bfloat16, ((3,), bfloat16), "gelu"),
+        ((20, 70_001), (70_001, 19), np.float32, ((19,), np.float64), "relu"),
+        ((5, 262_144), (262_144, 7), np.float64, ((5, 1), np.int8), None),
+        ((9, 150_003), (150_003, 4), np.int8, ((), np.int32), "relu"),
+    ],
+)
+def test_threads_share_a_long_k(left, right, dtype, bias, activation, plans):
+    tilery.set_num_threads(4)
+    a, b, bias = random(left, dtype), random(right, dtype, 1), bias and random(*bias, 2)
+    assert_product(np.asarray(tilery.matmul(a, b, bias=bias, activation=activation)), a, b, bias, activation)
+    assert plans[0].threads == 4
+
+
+def test_a_long_k_is_cut_alike_for_tensors_and_in_the_emulator():
+    torch = pytest.importorskip("torch")
+    a, b = random((5, 60_000)), random((60_000, 30), seed=1)
+    a[0, 0], a[0, 30_000] = np.inf, -np.inf
+    usual = tilery.matmul(a, b)
+    assert np.isnan(usual[0]).any()
+    np.testing.assert_array_equal(tilery.matmul(torch.from_numpy(a), torch.from_numpy(b)), usual)
+    np.testing.assert_array_equal(tilery.matmul(a, b, emulate="host"), usual)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.api import amx, options, shapes
+from tilery.api import amx, deep, options, shapes
 from tilery.api.quantized import CodedForm
 from tilery.api.shapes import Form
 from tilery.api.tuning import winners
@@ -48,6 +48,8 @@ class Call:
 
     def _launcher(self, problem: Problem) -> Door:
         wanted = self.wanted or winners.for_matmul(problem, self.target, self.most_threads)
+        if parts := deep.parts_of(self, wanted):
+            return deep.launcher(self, parts)
         plan = amx.plan_to_run(problem, self.target, self.most_threads, options.for_cpu(wanted, self.target))
         self._table = np.array(plan.batch_table, np.int64)
         kernel = compiled("matmul", matmul.trace, plan.recipe)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilery import emulator
-from tilery.api import options
+from tilery.api import deep, options
 from tilery.api.call import Call, prepare
 from tilery.api.gpu_operands import for_gpu
 from tilery.api.packed import Packed
@@ -70,6 +70,8 @@ def _laid_out(operand: Any, target: Target) -> Any:
 class EmulatedCall(Call):
     def _launcher(self, problem: Problem) -> Door:
         require_within_limits(problem.batch, *problem[:3])
+        if parts := deep.parts_of(self, self.wanted):
+            return deep.launcher(self, parts)
 
         def run(*operands: Any) -> None:
             described = zip(operands, (self.a, self.b, self.result, self.bias), (*self.forms, None, None), strict=True)
