@@ -12,7 +12,7 @@ from tilery import lang as tl
 from tilery.api.mistakes import at_the_authors_line
 from tilery.catalog import TARGETS, Target
 from tilery.errors import TileryError, unknown
-from tilery.formats import ELEMENTS, Format, bf16, element, f16, f32, f64, i8, i32, promote, u8
+from tilery.formats import ELEMENTS, Format, bf16, element, f16, f32, f64, i8, i32, promote, tf32, u8
 from tilery.ir import format_function
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu.recipe import Schedule
@@ -33,7 +33,8 @@ def _listed(formats: tuple[Format, ...]) -> str:
 
 def require_operand(format: Format, name: str) -> None:
     if format not in OPERANDS:
-        raise TileryError(f"{name} has type {format.dtype or format}; convert it to one of {_listed(OPERANDS)}")
+        hint = "; for tf32, pass f32 with precision='tf32'" * (format is tf32)
+        raise TileryError(f"{name} has type {format.dtype or format}; convert it to one of {_listed(OPERANDS)}{hint}")
 
 
 def operand_formats(a: object, b: object) -> tuple[Format | ScaledFormat, Format | ScaledFormat]:
