@@ -7,8 +7,6 @@ from tilery.codegen.writer import Operand, Writer, int32, literal, llvm_type, ma
 from tilery.formats import i8, i16, i32, i64
 from tilery.ir import Op, Type, Value
 
-_PAGE = 4096  # the smallest that there is
-
 # For CPUs that cannot mask narrow elements, where LLVM would branch once for each. It keeps every register,
 # so that a caller's accumulators stay in place.
 _COPY_BYTES = """define internal preserve_allcc void @tilery.copy(ptr %to, ptr %from, i64 %n) noinline #0 {
@@ -64,31 +62,35 @@ def load(out: Writer, op: Op) -> Operand:
             alignment = type.format.bytes
         arguments = _aligned(address, alignment), _mask(out, count[0], type), Operand(vector, "zeroinitializer")
         return out.cast("bitcast", out.call(vector, f"llvm.masked.load.{_overload(type, address)}", *arguments), plain)
+    if count and out.target.architecture == "x86" and type.width * type.format.bytes % 8 == 0:
+        return _load_by_words(out, address, count[0], type)
     if count:
-        address = _readable(out, address, count[0], type)
+        source, address = address, _buffer(out, type)
+        out.do(f"store {plain} zeroinitializer, {address}")
+        _copy(out, address, source, count[0], type)
     # Arm has no vectors this short, and would widen each element on the way in.
     bits = type.format.bits * type.width
     loaded = f"i{bits}" if out.target.is_cpu and type.width > 1 and bits in (16, 32) else plain
-    value = out.cast("bitcast", out.let(loaded, f"load {loaded}, {address}, align {1 if count else alignment}"), plain)
-    return out.select(_mask(out, count[0], type), value, Operand(plain, "zeroinitializer")) if count else value
+    return out.cast("bitcast", out.let(loaded, f"load {loaded}, {address}, align {1 if count else alignment}"), plain)
 
 
-def _readable(out: Writer, address: Operand, count: Operand, type: Type) -> Operand:
-    """Where a whole vector that starts with those `count` elements can be loaded from, with no masked instruction.
-
-    That is where they lie, unless the vector would reach into another page, which might not be there.
-    """
-    word, buffer = Type(i64), _buffer(out, type)
-    address = out.select(out.compare("icmp sgt", count, literal(word, 0), 1), address, buffer)
-    offset = out.binary("and", out.cast("ptrtoint", address, "i64"), literal(word, _PAGE - 1))
-    crosses = out.compare("icmp sgt", offset, literal(word, _PAGE - type.width * type.format.bytes), 1)
-    before, copy, after = out.label, out.fresh("copy"), out.fresh("after")
-    out.do(f'br {crosses}, label %{copy}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 200}}')
-    out.start(copy)
-    _copy(out, buffer, address, count, type)
-    out.do(f"br label %{after}")
-    out.start(after)
-    return out.let("ptr", f"phi ptr [{address.name}, %{before}], [{buffer.name}, %{copy}]")
+def _load_by_words(out: Writer, address: Operand, count: Operand, type: Type) -> Operand:
+    """AVX2 masks only 32-bit words, so the elements of a last, partial word are loaded one by one."""
+    size, words, long = type.format.bytes, Type(i32, type.width * type.format.bytes // 4), Type(i64)
+    length = out.binary("mul", _clamped(out, count, type), literal(long, size))
+    last = out.call("i64", "llvm.smax.i64", out.binary("sub", length, literal(long, size)), literal(long, 0))
+    source = out.select(out.compare("icmp sgt", count, literal(long, 0), 1), address, _buffer(out, type))
+    start, partial = out.binary("and", length, literal(long, -4)), literal(Type(i32), 0)
+    for byte in range(0, 4 - size, size):
+        at = out.call("i64", "llvm.smin.i64", out.binary("add", start, literal(long, byte)), last)
+        place = out.let("ptr", f"getelementptr i8, {source}, {at}")
+        element = out.cast("zext", out.let(f"i{8 * size}", f"load i{8 * size}, {place}, align 1"), "i32")
+        partial = out.binary("or", partial, out.binary("shl", element, literal(Type(i32), 8 * byte)))
+    whole = _mask(out, out.binary("lshr", length, literal(long, 2)), words)
+    arguments = _aligned(address, 1), whole, out.shuffle("i32", [(partial, 1)], [0] * words.width)
+    loaded = out.call(llvm_type(words), f"llvm.masked.load.{_overload(words, address)}", *arguments)
+    plain = out.type_of(type)
+    return out.select(_mask(out, count, type), out.cast("bitcast", loaded, plain), Operand(plain, "zeroinitializer"))
 
 
 def load_near(out: Writer, op: Op) -> Operand:

@@ -23,13 +23,7 @@ def along_panels(recipe: Recipe) -> Prefetch:
     def prefetch(b: tl.View) -> None:
         for column in range(0, recipe.width, panel):
             for byte in range(0, recipe.depth * panel * b.format.bytes, LINE):
-                import os
-
-                pf = os.environ.get("PF", "")
-                if pf != "far":
-                    tl.prefetch(b[:, column:].pointer + (_NEAR + byte))
-                if pf:
-                    tl.prefetch(b[:, column + recipe.width :].pointer + byte, 2)
+                tl.prefetch(b[:, column:].pointer + (_NEAR + byte))
 
     return prefetch
 
