@@ -192,3 +192,8 @@ def test_on_other_cpus(target):
         whole[:, ::32] = 127  # so that rounding to int8 changes nothing
         assert_product(tilery.matmul(whole, b, precision="int8"), whole, b.dequantize())
     np.testing.assert_array_equal(a.dequantize(), tilery.quantize(x, "mxfp4", axis=1).dequantize())
+
+
+@pytest.mark.parametrize("target", ["znver5", "neoverse-v2"])
+def test_a_format_with_offsets_stays_in_f32_where_bf16_is_permitted(target):
+    assert tilery.compile_matmul(target, 1, 64, 256, a="f32", b="q4_k", precision="bf16").report.shape[2] == 1

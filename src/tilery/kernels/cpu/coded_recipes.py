@@ -40,7 +40,8 @@ def choose(problem: Problem, format: ScaledFormat, target: Target, name: str | N
     splits = splits and bool(name or choose_engine(target, a, b).instruction.b.format is f32)
     if splits and (integer := _integer_engine(128, format, target, name)):
         return Route(integer, True, digits=3)
-    engine = choose_engine(target, f32 if coding else a, b, problem.precision, rows=1, name=name)
+    precision = "exact" if format.offsets else problem.precision
+    engine = choose_engine(target, f32 if coding else a, b, precision, rows=1, name=name)
     sums_in = engine.instruction.b.format
     return Route(engine, sums_in is bf16 or (sums_in is not f64 and problem.m <= DECODE_ROWS))
 

@@ -11,7 +11,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from tilery.catalog import Target
-from tilery.formats import bf16, f32
+from tilery.formats import bf16, f32, i16
 from tilery.kernels.codes import is_coded
 from tilery.kernels.cpu.recipe import Path, Recipe
 from tilery.kernels.problem import Matrix, Panels, Problem, Storage
@@ -73,13 +73,14 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
 
     store = 1.5 if _is_in_rows(problem) else 1.5 * min(n, each.n)
     # B's vectors may straddle cache lines, and come from the L2 cache if many strips share a large block.
-    load = 1 if copies_b else 4 if are_points or each.k > 1 or is_coded(b.format) else 2 if converts else 1.3
+    load, decode = (1, 0) if copies_b else (1.3, _decoding(engine) + 3 * (are_points or each.k > 1))
     load *= 1.4 if m > _FEW and min(block_k, k) * n * size > _L1_SHARE * 5 // 4 else 1
     widths = (1, 2) if are_points and not copies_b else (1, 2, 3, 4, 6, 8)
-    tiles = _tiles(target.registers, widths, asked[0], asked[1] and ceil_div(asked[1], each.n), min(vectors, 32))
+    registers = _registers(target, engine) - min(decode, 3)
+    tiles = _tiles(registers, widths, asked[0], asked[1] and ceil_div(asked[1], each.n), min(vectors, 32))
     if not tiles:
         return
-    cycles, rows, width = _fastest(m, vectors, ceil_div(k, each.k), tiles, blocks, store, load)
+    cycles, rows, width = _fastest(m, vectors, ceil_div(k, each.k), tiles, blocks, (store, load, decode))
     if min(m, n, k) > _FEW:  # nothing brings the operands near beforehand
         whole = _bytes(problem.a, problem, m * k) + _bytes(problem.b, problem, k * n)
         cycles *= 1.08 if whole <= target.l2_bytes else 1.16 if whole <= 16 * target.l2_bytes else 1.4
@@ -105,16 +106,26 @@ def _by_dots(problem: Problem, target: Target, a: Storage, asked: Asked) -> Iter
     each, fewer = engine.instruction, min(m, n)
     # The operand with fewer rows is read again and again, so a block of it stays near.
     block_k = (16384 if fewer <= 2 else max(512, 4096 // fewer)) * 4 // each.a.format.bytes
-    if not (tiles := _tiles(target.registers, (1, 2, 3, 4, 6, 8), *asked, min(n, 32))):
+    decode = _decoding(engine)
+    if not (tiles := _tiles(_registers(target, engine) - decode // 3, (1, 2, 3, 4, 6, 8), *asked, min(n, 32))):
         return
-    load = 1 if each.b.format is problem.b.format else 2
-    cycles, rows, width = _fastest(m, n, ceil_div(k, each.k), tiles, ceil_div(k, block_k), 2, load)
+    cycles, rows, width = _fastest(m, n, ceil_div(k, each.k), tiles, ceil_div(k, block_k), (2, 1, decode))
     cycles *= 1.4 if m > n and m * k * a.format.bytes > target.l2_bytes else 1.05  # only B is prefetched
     if k % each.k and problem.b.format.bytes < 4 and "avx512bw" not in target.features:
         cycles += 5 * n * ceil_div(m, rows)  # with no masked load, each column's tail takes a few instructions
     if a != Storage(each.a.format, "rows"):
         cycles += 40 + _COPY_CYCLES[a.order] * (m + 6 * (a.order == "columns")) * (k + 24)
     yield Way(cycles, rows, width, "dot", engine, block_k)
+
+
+def _decoding(engine: Engine) -> int:
+    """About how many instructions bring a vector of B to the instruction's format."""
+    return 9 if is_coded(engine.b) else int(engine.b is not engine.instruction.b.format or engine.b_shift != 0)
+
+
+def _registers(target: Target, engine: Engine) -> int:
+    """An instruction for 16-bit integers takes one for its products, which it does not add to the sums itself."""
+    return target.registers - (engine.instruction.a.format is i16)
 
 
 @cache
@@ -128,17 +139,19 @@ def _tiles(registers: int, widths: tuple[int, ...], rows: int | None, width: int
     return tiles
 
 
-def _fastest(m: int, n: int, steps: int, tiles: Tiles, ends: int, store: float, load: float) -> tuple[float, int, int]:
+def _fastest(
+    m: int, n: int, steps: int, tiles: Tiles, ends: int, costs: tuple[float, float, int]
+) -> tuple[float, int, int]:
     """The cycles, rows and width of the best tile, which takes `steps` instructions for each sum, in `ends` blocks.
 
-    `store` is the cost of finishing a sum, and `load` that of reading a vector of B.
+    `costs` are those of finishing a sum, of reading a vector of B, and of decoding one.
     """
-    best = float("inf"), 1, 1
+    best, (store, load, decode) = (float("inf"), 1, 1), costs
     for most, width in tiles:
         strips = -(-m // most)
         rows = -(-m // strips)
         sums, loads = rows * width, rows + load * width
-        step = max(sums, 1.15 * loads, _BUSY / _chains(sums, steps)) / 2 + 0.04 * loads
+        step = max(sums + 0.6 * decode * width, 1.15 * loads, _BUSY / _chains(sums, steps)) / 2 + 0.04 * loads
         each = steps * step + ends * (_TILE_CYCLES + sums) + sums * (store - 1)
         passes = strips if strips > 1 else 0.9  # a single one reads B evenly
         best = min(best, (passes * -(-n // width) * each, rows, width))

@@ -87,7 +87,7 @@ class Operands:
         recipe = self.recipe
         strips = tl.ceil_div(self.height, recipe.heights[-1])
         if recipe.path == "packed" and recipe.width > recipe.panels.width:
-            return prefetching.along_panels(recipe)
+            return None  # each panel is read once, as a plain stream, which the hardware follows best by itself
         return prefetching.next_block(recipe, self.stored_right(next_k, next_columns), strips)
 
     @property

@@ -13,19 +13,6 @@ from tilery.kernels.cpu.recipe import Geometry, Recipe
 Prefetch = Callable[[tl.View], None]  # given B from the round's first element
 LINE = 64  # bytes in a cache line
 _STREAMS = 4
-_NEAR = 512  # bytes
-
-
-def along_panels(recipe: Recipe) -> Prefetch:
-    """For a tile that reads several panels side by side, once: stay just ahead in each."""
-    panel = recipe.panels.width
-
-    def prefetch(b: tl.View) -> None:
-        for column in range(0, recipe.width, panel):
-            for byte in range(0, recipe.depth * panel * b.format.bytes, LINE):
-                tl.prefetch(b[:, column:].pointer + (_NEAR + byte))
-
-    return prefetch
 
 
 def next_block(recipe: Recipe, block: tl.View, strips: tl.Index) -> Prefetch | None:

@@ -16,6 +16,7 @@ from tilery.kernels.selection import Engine, choose_engine, sum_format
 
 TALLEST = 6  # with a panel's width, this fills three quarters of the registers on every CPU
 PAIRED_ROWS = 12  # as RESTAGE_ROWS, for f16 that is paired for AMX
+THIN = 128  # panels always pay if every size is beyond this
 ROUNDING_ROWS = 48  # beyond this many, rounding B to a faster type pays
 RESTAGE_ROWS = 256  # beyond this many, widening packed weights once for a block beats widening them in each tile
 
@@ -41,8 +42,10 @@ def choose_recipe(problem: Problem, target: Target, tile: Asked, name: str | Non
     def chosen(way: Way, flip: bool) -> Choice:
         return Choice(direct_recipes.recipe_for(way, sides[flip], target), flip, way.block_k)
 
+    if min(problem[:3]) > THIN and not any(tile):
+        return Choice(_with_panels(sides[transposed], target, tile, name), transposed)
     (usual, flip), *_ = ways((None, None))
-    is_direct = usual.cycles < direct_recipes.panel_cycles(sides[transposed], target)
+    is_direct = min(problem[:3]) <= THIN and usual.cycles < direct_recipes.panel_cycles(sides[transposed], target)
     # A schedule's tile applies to the path that would have been chosen, if it fits there.
     suited = ways(tile) if any(tile) else [(usual, flip)]
     if is_direct and (same := [each for each in suited if (each[0].path, each[1]) == (usual.path, flip)]):
