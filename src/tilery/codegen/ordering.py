@@ -22,12 +22,15 @@ def separate_pointers(out: Writer, loop: Op) -> dict[Value, Operand]:
     """
     assert loop.body
     inside = {*loop.body.params, *(result for op in loop.body.ops for result in op.results)}
-    bases = dict.fromkeys(
-        op.operands[0] for op in loop.body.ops if op.name == "offset" and op.operands[0] not in inside
-    )
+    stepped = dict.fromkeys(op.operands[0] for op in loop.body.ops if op.name == "offset")
+    bases = [base for base in stepped if base not in inside and not _is_at_constant_offset(base)]
     if len(bases) < 4 or not any(op.name == "mma" for op in loop.body.ops):
         return {}
     return {base: out.let("ptr", f'call ptr asm "", "=r,0"({out[base]})') for base in bases}
+
+
+def _is_at_constant_offset(pointer: Value) -> bool:
+    return bool(pointer.source and pointer.source.name == "offset" and pointer.source.operands[1].literal is not None)
 
 
 def clear_registers(out: Writer, loop: Op) -> None:

@@ -19,8 +19,6 @@ from tilery.kernels.cpu.operands import Operands
 from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Recipe
 from tilery.kernels.epilogue import finish
 
-_OUT_AHEAD = 64  # columns
-
 
 class Task:
     def __init__(
@@ -42,7 +40,8 @@ class Task:
             last, place = k + depth >= geometry.k, tl.Variable(scratch)
             for row, column in self._tiles():
                 if recipe.fetches_out and recipe.out.order == "rows":
-                    prefetching.tile_lines(self.out[row:, column + _OUT_AHEAD :], (self.height, recipe.width))
+                    later = replace(self.out, pointer=self.out[row:, column:].pointer + geometry.out_ahead)
+                    prefetching.tile_lines(later, (self.height, recipe.width))
                 runs = [b[:, column:][:, start:] for start in starts]
                 total = tl.Variable(direct_tile.multiply(recipe, a.below(row), runs, depth, geometry))
                 shape, size = total.value.shape, recipe.sum_format.bytes

@@ -81,9 +81,7 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
     if not tiles:
         return
     cycles, rows, width = _fastest(m, vectors, ceil_div(k, each.k), tiles, blocks, (store, load, decode))
-    if min(m, n, k) > _FEW:  # nothing brings the operands near beforehand
-        whole = _bytes(problem.a, problem, m * k) + _bytes(problem.b, problem, k * n)
-        cycles *= 1.08 if whole <= target.l2_bytes else 1.16 if whole <= 16 * target.l2_bytes else 1.4
+    cycles *= _distance(problem, target)
     if copies_b:
         cycles += 80 + _COPY_CYCLES[b.order] * (k + 4 if b.order == "rows" else round_up(k, 8) + 3) * (n + 4)
     if copies_a:
@@ -96,7 +94,9 @@ def _block_rows(stride: int, problem: Problem, target: Target) -> int:
     fitting = 8 * 4096 // gcd(stride, 4096)  # in the eight ways of the L1 cache's sets
     if stride * problem.k <= target.l2_bytes:
         return max(2 * _L1_SHARE // stride, min(fitting, 64))
-    # Each is a stream to the hardware's prefetcher, which follows only a few.
+    if stride * problem.k <= 24 * target.l2_bytes and stride <= 16384:  # likely in the L3 cache
+        return max(_L1_SHARE // stride, min(fitting, 32))
+    # From memory, each is a stream to the hardware's prefetcher, which follows only a few.
     return max(_L1_SHARE // stride, min(fitting, 8 if min(problem.m, problem.n) <= 6 else 16 if stride > 4096 else 32))
 
 
@@ -110,12 +110,22 @@ def _by_dots(problem: Problem, target: Target, a: Storage, asked: Asked) -> Iter
     if not (tiles := _tiles(_registers(target, engine) - decode // 3, (1, 2, 3, 4, 6, 8), *asked, min(n, 32))):
         return
     cycles, rows, width = _fastest(m, n, ceil_div(k, each.k), tiles, ceil_div(k, block_k), (2, 1, decode))
-    cycles *= 1.4 if m > n and m * k * a.format.bytes > target.l2_bytes else 1.05  # only B is prefetched
+    cycles *= 1.4 if m > n and m * k * a.format.bytes > target.l2_bytes else 1.03  # only B is prefetched
+    cycles *= _distance(problem, target)
     if k % each.k and problem.b.format.bytes < 4 and "avx512bw" not in target.features:
         cycles += 5 * n * ceil_div(m, rows)  # with no masked load, each column's tail takes a few instructions
     if a != Storage(each.a.format, "rows"):
         cycles += 40 + _COPY_CYCLES[a.order] * (m + 6 * (a.order == "columns")) * (k + 24)
     yield Way(cycles, rows, width, "dot", engine, block_k)
+
+
+def _distance(problem: Problem, target: Target) -> float:
+    """How much slower many tiles run because nothing brings both operands near beforehand."""
+    m, n, k = problem[:3]
+    if min(m, n, k) <= _FEW:
+        return 1
+    whole = _bytes(problem.a, problem, m * k) + _bytes(problem.b, problem, k * n)
+    return 1.08 if whole <= target.l2_bytes else 1.16 if whole <= 16 * target.l2_bytes else 1.4
 
 
 def _decoding(engine: Engine) -> int:

@@ -52,9 +52,8 @@ def geometry(
 
     tasks_across = ceil_div(across * width, task_n)
     found = Geometry(m, n, k, *problem.strides, row_tasks, tasks_across, task_n, block_k, task_n, stage_a=0)
-    # The next block, or further along rows so long that they are streams of their own.
     stride = problem.a.column if recipe.fetches == "a" else problem.b.row
-    found = found._replace(ahead=block_k * stride if abs(stride) <= 4096 else 256)
+    found = found._replace(ahead=_ahead(block_k, stride), out_ahead=_ahead(rows, problem.out.row))
     if batches == 1:
         return found
     axis = run_axis(problem.batch)
@@ -63,6 +62,11 @@ def geometry(
     return found._replace(
         batch=problem.batch[axis], task_batch=max(together, 1), a_batch=a, b_batch=b, out_batch=out, bias_batch=bias
     )
+
+
+def _ahead(rows: int, stride: int) -> int:
+    """To the next `rows` rows, or further along rows so long that they are streams of their own."""
+    return rows * stride if abs(stride) <= 4096 else 256
 
 
 def _most_tiles(

@@ -206,6 +206,7 @@ class Geometry(NamedTuple, Generic[Size]):
     block_n: Size
     stage_a: Size  # 1 to copy A even where it could be read in place
     ahead: int | Size = 0  # without panels, how many bytes on an operand is fetched
+    out_ahead: int | Size = 0  # and the result
     batch: int | Size = 1  # without panels, the length of the batch axis that tasks run along; the table has the others
     task_batch: int | Size = 1
     a_batch: int | Size = 0
