@@ -21,7 +21,7 @@ schedules = st.fixed_dictionaries(
     st.tuples(sizes, sizes, sizes),
     st.sampled_from(TYPES),
     st.tuples(*[st.sampled_from("CF")] * 3),
-    st.sampled_from(["in place", "copied", "dot"]),
+    st.sampled_from(["in place", "copied", "dot", "packed"]),
     st.tuples(st.booleans(), st.booleans()),
     st.sampled_from([None, None, "relu", "silu"]),
     schedules,
@@ -34,9 +34,12 @@ def test_every_way_stays_inside_its_operands(shape, types, orders, path, flags, 
     arrays = random((m, k), types[0]), random((k, n), types[1], 1), np.full((m, n), np.nan, out_type)
     a, b, out = (at_page_edge(np.asarray(x, order=order), at_end) for x, order in zip(arrays, orders, strict=True))
     bias = at_page_edge(random((n,)), at_end) if activation else None
+    right = b
+    if path == "packed":
+        right, path, schedule = tilery.pack(b), "copied", {**schedule, "block_k": None}
     with pytest.MonkeyPatch.context() as patch:
         keep_to_path(patch, path, transposed)
-        tilery.matmul(a, b, bias=bias, activation=activation, out=out, out_dtype=out_type, schedule=schedule)
+        tilery.matmul(a, right, bias=bias, activation=activation, out=out, out_dtype=out_type, schedule=schedule)
     assert_product(out, a, b, bias, activation)
 
 

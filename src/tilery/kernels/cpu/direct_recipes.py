@@ -24,7 +24,7 @@ Tiles = list[tuple[int, int]]  # the most rows for each width
 _FEW = 32  # rows, columns or steps of K
 _BUSY = 8  # independent sums that keep two pipes of four cycles full
 _TILE_CYCLES = 14  # to start and end a tile, apart from its sums
-_COPY_CYCLES = {"rows": 0.15, "columns": 0.45, "strided": 1.2}  # for each element
+_COPY_CYCLES = {"panels": 0.2, "rows": 0.15, "columns": 0.45, "strided": 1.2}  # for each element
 _L1_SHARE = 16384  # bytes
 
 
@@ -45,13 +45,19 @@ def ways(problem: Problem, target: Target, asked: Asked = (None, None)) -> Itera
 
 
 def panel_cycles(problem: Problem, target: Target) -> float:
-    """The same estimate for the staged path."""
+    """The same estimate for the staged or the packed path."""
     m, n, k = problem[:3]
     a, b = problem.a.storage(m, k), problem.b.storage(k, n)
     each = choose_engine(target, a.format, b.format, problem.precision).instruction
     vectors, strips = ceil_div(n, each.n), ceil_div(m, 6)
-    cycles = ceil_div(max(m, 4), each.m) * (vectors + 0.7) * ceil_div(k, each.k) * (0.54 if each.m == 1 else 0.6)
-    cycles += strips * (vectors * 16 + 120 * (n % each.n > 0)) + 200 + 1.3 * _COPY_CYCLES[b.order] * (k + 8) * (n + 8)
+    cycles = (
+        ceil_div(m if b.panels else max(m, 4), each.m)
+        * (vectors + 0.7)
+        * ceil_div(k, each.k)
+        * (0.54 if each.m == 1 else 0.6)
+    )
+    cycles += strips * (vectors * 16 + 120 * (n % each.n > 0)) + 200
+    cycles += 0 if b.panels else 1.3 * _COPY_CYCLES[b.order] * (k + 8) * (n + 8)
     cycles += 0 if _is_in_rows(problem) else 1.5 * m * n
     return cycles + (_COPY_CYCLES[a.order] * m * (k + 24) if a != Storage(each.a.format, "rows") else 0)
 
@@ -69,6 +75,7 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
     copies_b = not (b.order == "rows" or are_points) or (converts and m > (6 if is_coded(b.format) else 8))
     stride = max(0 if copies_a else abs(problem.a.column), 0 if copies_b else abs(problem.b.row), 1)
     block_k = min(_block_rows(stride, problem, target), _L1_SHARE // (min(n, 2 * each.n) * each.b.format.bytes))
+    block_k = problem.b.block_k or block_k
     blocks, vectors = ceil_div(k, block_k), ceil_div(n, each.n)
 
     store = 1.5 if _is_in_rows(problem) else 1.5 * min(n, each.n)
@@ -83,7 +90,9 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
     cycles, rows, width = _fastest(m, vectors, ceil_div(k, each.k), tiles, blocks, (store, load, decode))
     cycles *= _distance(problem, target)
     if copies_b:
-        cycles += 80 + _COPY_CYCLES[b.order] * (k + 4 if b.order == "rows" else round_up(k, 8) + 3) * (n + 4)
+        cycles += 80 + _COPY_CYCLES[b.order] * (k + 4 if b.order in ("rows", "panels") else round_up(k, 8) + 3) * (
+            n + 4
+        )
     if copies_a:
         cycles += 40 + _COPY_CYCLES[a.order] * m * (k + 24 * blocks)
     yield Way(cycles, rows, width, "copied" if copies_b else "in place", engine, block_k)

@@ -28,11 +28,12 @@ def run_axis(batch: tuple[int, ...]) -> int:
 def geometry(
     problem: Problem, recipe: Recipe, schedule: Schedule, block_k: int, threads: int, work: int
 ) -> Geometry[int]:
-    (m, n, k), rows, width = problem[:3], recipe.heights[0], recipe.width
+    (m, n, k), rows, width = problem[:3], recipe.heights[0], recipe.column_unit
     even = round_up(ceil_div(k, ceil_div(max(k, 1), block_k)), max(8, recipe.depth))
     block_k = schedule.block_k or (even if k > block_k * 5 // 4 else k)
     block_k = max(k if recipe.takes_points else min(block_k, k), 1)
-    # In whole tiles. The last task each way also takes what is left over.
+    block_k = problem.b.block_k or block_k
+    # In whole tiles, and any panels. The last task each way also takes what is left over.
     strips, across = m // rows, max(n // width, 1)
     most_strips, most_across = _most_tiles(problem, recipe, schedule, block_k, strips, across)
     row_tasks, column_tasks = ceil_div(strips, most_strips), ceil_div(across, most_across)
@@ -73,7 +74,7 @@ def _most_tiles(
     problem: Problem, recipe: Recipe, schedule: Schedule, depth: int, strips: int, across: int
 ) -> tuple[int, int]:
     """Of one task, down and across: its copies must fit its scratch memory, and should stay in the L2 cache."""
-    rows, width, each = recipe.heights[0], recipe.width, recipe.engine.instruction
+    rows, width, each = recipe.heights[0], recipe.column_unit, recipe.engine.instruction
     room, column_bytes = (
         min(recipe.target.l2_bytes // 4, B_CAPACITY // 2),
         round_up(depth + 1, 64) * each.b.format.bytes,
@@ -84,7 +85,7 @@ def _most_tiles(
         if (2 * rows + 16) * row_bytes > A_CAPACITY:
             raise does_not_fit(depth, width)
         most_rows = min(most_rows, MOST_ROWS - rows, room // row_bytes)
-    if recipe.path == "copied" and (2 * width + recipe.lanes) * column_bytes > B_CAPACITY:
+    if recipe.path == "copied" and (min(problem.n, 2 * width) + recipe.lanes) * column_bytes > B_CAPACITY:
         raise does_not_fit(depth, width)
     if recipe.path == "copied" or (strips > 1 and not recipe.columns_first):
         most_columns = min(most_columns, room // (column_bytes if recipe.path == "copied" else depth * 4 + 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from math import lcm
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from tilery import lang as tl
@@ -92,7 +93,7 @@ class Recipe(NamedTuple):
     @property
     def column_unit(self) -> int:
         """Tasks and blocks start at multiples of this."""
-        return max(self.width, (self.b.panels or self.b.coding or self).width)
+        return lcm(self.width, (self.b.panels or self.b.coding or self).width)
 
     @property
     def task_row_unit(self) -> int:

@@ -32,30 +32,35 @@ def choose_recipe(problem: Problem, target: Target, tile: Asked, name: str | Non
     transposed, sides = _better_transposed(problem, target), (problem, problem.T)
     if on_amx := amx_recipes.choose(sides[transposed], target, tile, name):
         return Choice(on_amx, transposed)
-    if name or problem.b.panels or problem.b.coding or problem.a.coding:
+
+    def with_panels() -> Choice:
         return Choice(_with_panels(sides[transposed], target, tile, name), transposed)
 
     def ways(asked: Asked) -> list[tuple[Way, bool]]:
-        found = [(way, flip) for flip in (False, True) for way in direct_recipes.ways(sides[flip], target, asked)]
+        flips = (False,) if problem.b.panels else (False, True)
+        found = [(way, flip) for flip in flips for way in direct_recipes.ways(sides[flip], target, asked)]
         return sorted(found, key=lambda each: each[0].cycles)
 
-    def chosen(way: Way, flip: bool) -> Choice:
+    def without(way: Way, flip: bool) -> Choice:
         return Choice(direct_recipes.recipe_for(way, sides[flip], target), flip, way.block_k)
 
-    if min(problem[:3]) > THIN and not any(tile):
-        return Choice(_with_panels(sides[transposed], target, tile, name), transposed)
+    # Packed panels are copied into plain rows for each task, so they must be small.
+    is_thin = problem.n <= THIN or problem.k <= THIN // 2 if problem.b.panels else min(problem[:3]) <= THIN
+    if name or problem.a.coding or problem.b.coding or not (is_thin or (any(tile) and not problem.b.panels)):
+        return with_panels()
     (usual, flip), *_ = ways((None, None))
-    is_direct = min(problem[:3]) <= THIN and usual.cycles < direct_recipes.panel_cycles(sides[transposed], target)
-    # A schedule's tile applies to the path that would have been chosen, if it fits there.
     suited = ways(tile) if any(tile) else [(usual, flip)]
-    if is_direct and (same := [each for each in suited if (each[0].path, each[1]) == (usual.path, flip)]):
-        return chosen(*same[0])
+    if is_thin and usual.cycles < direct_recipes.panel_cycles(sides[transposed], target):
+        # A schedule's tile applies to the path that would have been chosen, if it fits there.
+        for way, side in suited:
+            if (way.path, side) == (usual.path, flip):
+                return without(way, side)
     try:
-        return Choice(_with_panels(sides[transposed], target, tile, name), transposed)
+        return with_panels()
     except TileryError:
         if not suited:
             raise
-        return chosen(*suited[0])
+        return without(*suited[0])
 
 
 def _better_transposed(problem: Problem, target: Target) -> bool:

@@ -58,6 +58,8 @@ def plan(
     problem: Problem, target: Target, threads: int, schedule: Schedule | None = None, instruction: str | None = None
 ) -> Plan:
     schedule = schedule or Schedule()
+    if (packed := problem.b.block_k) and schedule.block_k not in (None, packed):
+        raise TileryError(f"this operand was packed in blocks of {packed} along K; leave out the schedule's block_k")
     recipe, transposed, block_k = choose_recipe(problem, target, (schedule.rows, schedule.columns), instruction)
     problem = problem.T if transposed else problem
     m, n, k = problem.m, problem.n, problem.k
@@ -116,8 +118,6 @@ def _blocks(problem: Problem, recipe: Recipe, schedule: Schedule) -> tuple[int, 
         # This block and the next share the L2 cache. Between few strips, smaller ones stay nearer.
         share = 8 if TALLEST < problem.m <= 16 * TALLEST or recipe.b.coding else 4
         block_n = target.l2_bytes // share // (block_k * (recipe.b.format.bits if recipe.b.coding else 8 * size) // 8)
-    if schedule.block_k and problem.b.block_k and schedule.block_k != block_k:
-        raise TileryError(f"this operand was packed in blocks of {block_k} along K; leave out the schedule's block_k")
     unit = recipe.column_unit
     return schedule.block_k or block_k, max(1, (schedule.block_n or block_n) // unit) * unit
 
