@@ -16,7 +16,7 @@ from dataclasses import replace
 from tilery import lang as tl
 from tilery.kernels.cpu import direct_tile, prefetching
 from tilery.kernels.cpu.operands import Operands
-from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Recipe
+from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Left, Recipe
 from tilery.kernels.epilogue import finish
 
 
@@ -33,18 +33,17 @@ class Task:
 
     def run(self) -> None:
         recipe, geometry, scratch = self.recipe, self.geometry, tl.scratch(SUMS_CAPACITY)
-        starts = [*range(0, recipe.width - self.run_width, self.run_width), self.span - self.run_width]
         for k in tl.range(0, tl.maximum(geometry.k, 1), geometry.block_k):  # once if K is 0, for the epilogue
             depth = tl.minimum(geometry.k - k, geometry.block_k)
-            a, b = self.operands.left(k, depth), self.operands.right(k, depth, self.columns)
-            last, place = k + depth >= geometry.k, tl.Variable(scratch)
-            for row, column in self._tiles():
+            b, place = self.operands.right(k, depth, self.columns), tl.Variable(scratch)
+            for a, row, column in self._tiles(k, depth):
                 if recipe.fetches_out and recipe.out.order == "rows":
                     later = replace(self.out, pointer=self.out[row:, column:].pointer + geometry.out_ahead)
                     prefetching.tile_lines(later, (self.height, recipe.width))
+                starts = [*range(0, recipe.width - self.run_width, self.run_width), self.span - self.run_width]
                 runs = [b[:, column:][:, start:] for start in starts]
-                total = tl.Variable(direct_tile.multiply(recipe, a.below(row), runs, depth, geometry))
-                shape, size = total.value.shape, recipe.sum_format.bytes
+                total = tl.Variable(direct_tile.multiply(recipe, a, runs, depth, geometry))
+                shape, size, last = total.value.shape, recipe.sum_format.bytes, k + depth >= geometry.k
                 kept = tl.View(place.value, recipe.sum_format, shape, (shape[1] * size, size))
                 with tl.when(k > 0):
                     total.value += tl.load(kept, total.value.layout)
@@ -54,13 +53,20 @@ class Task:
                     self._finish(total.value, kept, row, column)
                 place.value += tl.where(geometry.k > geometry.block_k, shape[0] * shape[1] * size, 0)
 
-    def _tiles(self) -> Iterator[tuple[tl.Index, tl.Index]]:
-        rows, columns = self.out.shape
-        down, across = (rows, self.height, self.height), (columns, self.recipe.width, self.span)
-        first, second = (across, down) if self.recipe.columns_first else (down, across)
-        for outer in _starts(*first):
-            for inner in _starts(*second):
-                yield (inner, outer) if self.recipe.columns_first else (outer, inner)
+    def _tiles(self, k: tl.Tile, depth: tl.Tile) -> Iterator[tuple[Left, tl.Index, tl.Index]]:
+        """Each one's rows of A, and its first row and column."""
+        recipe, (rows, columns) = self.recipe, self.out.shape
+        down, across = (rows, self.height, self.height), (columns, recipe.width, self.span)
+        whole = None if recipe.copies_strips else self.operands.left(k, depth)
+        if whole and recipe.columns_first:
+            for column in _starts(*across):
+                for row in _starts(*down):
+                    yield whole.below(row), row, column
+            return
+        for row in _starts(*down):
+            strip = whole.below(row) if whole else self.operands.part(row, self.height).left(k, depth)
+            for column in _starts(*across):
+                yield strip, row, column
 
     def _finish(self, total: tl.Tile, spare: tl.View, row: tl.Index, column: tl.Index) -> None:
         runs = self.recipe.width // self.run_width

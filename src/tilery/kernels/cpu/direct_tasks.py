@@ -84,7 +84,8 @@ def _most_tiles(
         row_bytes = recipe.staged_a_stride(depth)
         if (2 * rows + 16) * row_bytes > A_CAPACITY:
             raise does_not_fit(depth, width)
-        most_rows = min(most_rows, MOST_ROWS - rows, room // row_bytes)
+        if not recipe.copies_strips:
+            most_rows = min(most_rows, MOST_ROWS - rows, room // row_bytes)
     if recipe.path == "copied" and (min(problem.n, 2 * width) + recipe.lanes) * column_bytes > B_CAPACITY:
         raise does_not_fit(depth, width)
     if recipe.path == "copied" or (strips > 1 and not recipe.columns_first):

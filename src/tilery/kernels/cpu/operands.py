@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -21,18 +22,24 @@ class Operands:
         self.height = tl.minimum(rows.stop, geometry.m) - rows.start
         self.staged_a, self.staged_b = tl.scratch(A_CAPACITY), tl.scratch(B_CAPACITY)
 
+    def part(self, row: tl.Index, height: int) -> Operands:
+        """For only some of the task's rows."""
+        part, first = copy(self), self.rows.start + row
+        part.rows, part.height = slice(first, first + height), height
+        return part
+
     def left(self, k: tl.Tile, depth: tl.Tile) -> Left:
         """The task's rows of A, for one block of K."""
         recipe, source, staged = self.recipe, self.stored_left(k), self.left_buffer(depth)
         if recipe.reads_a_directly:
             values = source
         else:
-            copy = tl.scalar(not recipe.can_read_a_in_place) | (self.geometry.stage_a != 0)
-            copy |= depth % recipe.a_unit != 0
-            with tl.when(copy):
+            copies = tl.scalar(not recipe.can_read_a_in_place) | (self.geometry.stage_a != 0)
+            copies |= depth % recipe.a_unit != 0
+            with tl.when(copies):
                 extent = tl.round_up(self.height, recipe.row_unit), tl.round_up(depth, recipe.a_unit)
                 stage_left(source, recipe.a.order, staged, extent, recipe.engine.left)
-            values = either(copy, staged, source) if recipe.can_read_a_in_place else staged
+            values = either(copies, staged, source) if recipe.can_read_a_in_place else staged
         if not recipe.engine.b_shift:
             return Left(values)
         corrections = tl.View(tl.scratch(4 * MOST_ROWS), tl.i32, (MOST_ROWS, 1), (4, 0))

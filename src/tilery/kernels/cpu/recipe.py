@@ -128,6 +128,11 @@ class Recipe(NamedTuple):
         return not self.reads_panels and self.can_read_a_in_place and self.a_unit == 1
 
     @property
+    def copies_strips(self) -> bool:
+        """Without panels, whether any copy of A is made one strip at a time, and so stays in the L1 cache."""
+        return self.a.order != "columns" and not (self.columns_first or self.reads_a_directly)
+
+    @property
     def a_unit(self) -> int:
         """The least step along K. Where A must be copied anyway, padding it to whole rounds saves a loop."""
         step = self.engine.instruction.k
