@@ -152,11 +152,18 @@ def test_no_home_and_no_usable_folder(tmp_path, monkeypatch, chosen):
 
 def test_new_sizes_reuse_kernels():
     tilery.set_num_threads(1)
-    tilery.matmul(random((40, 40)), random((40, 40)))
+    tilery.matmul(random((200, 200)), random((200, 200)))
     loaded = len(jit._addresses)
-    for m, n, k in np.random.default_rng(0).integers(13, 700, (20, 3)):
+    for m, n, k in np.random.default_rng(0).integers(129, 700, (20, 3)):
         tilery.matmul(random((m, k)), random((k, n)))
     assert len(jit._addresses) == loaded
+
+
+def test_thin_products_share_a_few_kernels(plans):
+    a = np.ones((300, 300), np.float32)
+    for size in range(1, 300):
+        tilery.matmul(a[:size], a)
+    assert len({plan.recipe for plan in plans}) <= 12
 
 
 def test_constant_tables_stay_in_reach_however_far_apart_kernels_land():

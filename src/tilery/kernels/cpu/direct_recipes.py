@@ -100,7 +100,8 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
 
 def _block_rows(stride: int, problem: Problem, target: Target) -> int:
     """How many steps of K make a block, where each moves `stride` bytes on."""
-    fitting = 8 * 4096 // gcd(stride, 4096)  # in the eight ways of the L1 cache's sets
+    # In the eight ways of the L1 cache's sets. A stride just off a power of two crowds them as much.
+    fitting = 8 * 4096 // max(gcd(stride + off, 4096) for off in (-8, -4, 0, 4, 8) if stride > 64 * abs(off))
     if stride * problem.k <= target.l2_bytes:
         return max(2 * _L1_SHARE // stride, min(fitting, 64))
     if stride * problem.k <= 24 * target.l2_bytes and stride <= 16384:  # likely in the L3 cache
@@ -129,12 +130,15 @@ def _by_dots(problem: Problem, target: Target, a: Storage, asked: Asked) -> Iter
 
 
 def _distance(problem: Problem, target: Target) -> float:
-    """How much slower many tiles run because nothing brings both operands near beforehand."""
+    """How much slower many tiles run because nothing brings both operands near beforehand.
+
+    It errs on the side of panels, whose one kernel serves all such sizes.
+    """
     m, n, k = problem[:3]
     if min(m, n, k) <= _FEW:
         return 1
     whole = _bytes(problem.a, problem, m * k) + _bytes(problem.b, problem, k * n)
-    return 1.08 if whole <= target.l2_bytes else 1.16 if whole <= 16 * target.l2_bytes else 1.4
+    return 1.16 if whole <= target.l2_bytes else 1.25 if whole <= 16 * target.l2_bytes else 1.4
 
 
 def _decoding(engine: Engine) -> int:
@@ -217,7 +221,7 @@ def recipe_for(way: Way, problem: Problem, target: Target) -> Recipe:
         in_pairs = b.format is bf16 and each.b.format is f32 and way.vectors % 2 == 0 and n >= 2 * each.n
         run, width = min(n, each.n * (1 + in_pairs)), way.vectors * each.n if n >= each.n else n
         depth = k if way.path == "in place" and b.order == "columns" else chains * each.k
-        fetches = _streamed(way, problem, target) if k > way.block_k else ""
+        fetches = _streamed(way, problem, target) if k > way.block_k or problem.batch else ""
     return Recipe(
         *(target, way.engine, way.path, a, b, *problem.result_storages(), problem.activation),
         heights=(way.rows,),
