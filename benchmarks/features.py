@@ -121,7 +121,7 @@ def _grown(name, scale):
         start = time.perf_counter()
         kept = call().nbytes * (name in ("pack", "quantize"))
         seconds.append(time.perf_counter() - start)
-    return min(seconds), _peak() - before - kept
+    return min(seconds), max(_peak() - before - kept, 0)
 
 
 def _peak():
@@ -134,4 +134,6 @@ def growth(_):
     for name in GROWING:
         with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             (usual, memory), (larger, more) = pool.starmap(_grown, [(name, 1), (name, 10)], chunksize=1)
-        print(f"{name:14}{usual * 1e3:6.0f} ms, then {larger / usual:4.1f}x; {memory >> 20} MiB, then {more >> 20} MiB")
+        print(
+            f"{name:14}{usual * 1e3:6.0f} ms, then {larger / usual:4.1f}x; {memory / 2**20:.0f} MiB, then {more / 2**20:.0f} MiB"
+        )

@@ -45,6 +45,11 @@ ACTIVATIONS = {
 }
 
 
+def is_long(activation: Activation | None) -> bool:
+    """Whether it may take many operations."""
+    return activation is not None and activation.name != "relu"
+
+
 def working_format(sums: Format, bias: Format | None, out: Format) -> Format:
     """The format in which bias and activation are applied."""
     if not out.is_float:

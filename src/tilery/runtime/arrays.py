@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
@@ -129,9 +129,14 @@ def inspect_tensor(tensor: Any, name: str) -> tuple[Signature, int, object]:
         raise TileryError(f"{name} is not a plain dense tensor: {str(error).splitlines()[0]}") from None
 
 
+@lru_cache(maxsize=64)  # NumPy is slow to name a type
+def _format_of(dtype: Any) -> Format | None:
+    return dtype if isinstance(dtype, Format) else BY_DTYPE.get(str(dtype).removeprefix("torch."))
+
+
 def describe(signature: Signature, name: str) -> Array:
     dtype, shape, strides, *stored = signature
-    format = dtype if isinstance(dtype, Format) else BY_DTYPE.get(str(dtype).removeprefix("torch."))
+    format = _format_of(dtype)
     if format is None:
         if not getattr(dtype, "isnative", True):
             raise TileryError(f"{name} is not in this machine's byte order; pass {name}.astype('{dtype.name}')")

@@ -93,7 +93,8 @@ def _is_private(status: os.stat_result) -> bool:
 def _folder(create: bool) -> Iterator[int]:
     """A descriptor, so that the folder that is checked is the one that is used. In a shared one, each user has one."""
     root = _root()
-    for path, flags in ((root, 0), (root / f"user-{os.geteuid()}", os.O_NOFOLLOW)):
+    for flags in (0, os.O_NOFOLLOW):
+        path = root / f"user-{os.geteuid()}" if flags else root
         if create:
             _make(path)
         with ExitStack() as stack:
@@ -114,8 +115,13 @@ def _make(path: Path) -> None:
 
 
 def _root() -> Path:
+    return _root_for(*map(os.environ.get, ("TILERY_CACHE_DIR", "XDG_CACHE_HOME", "HOME")))
+
+
+@cache  # each new shape looks for a winner, and finding the folder would take longer than its plan
+def _root_for(chosen: str | None, *_: str | None) -> Path:
     try:
-        if chosen := os.environ.get("TILERY_CACHE_DIR"):
+        if chosen:
             return Path(chosen).expanduser()
         from platformdirs import user_cache_path
 

@@ -17,7 +17,7 @@ from tilery.kernels.cpu.coded_operands import CodedOperands
 from tilery.kernels.cpu.operands import Operands, Right, either
 from tilery.kernels.cpu.prefetching import Prefetch
 from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Left, Recipe, Sums
-from tilery.kernels.epilogue import finish
+from tilery.kernels.epilogue import finish, is_long
 from tilery.kernels.problem import Storage
 
 
@@ -119,10 +119,10 @@ class Task:
 
     def _finish(self, strip: _Strip, bias: tl.View | None, first_column: tl.Tile) -> None:
         recipe = self.recipe
-        vector = recipe.lanes * (
-            2 if recipe.out.format.bytes == 2 and recipe.out.order == "rows" else 1
-        )  # whole stores
-        layout = tl.Layout.vectors((1, vector), vector)
+        # Two vectors fill a store of 16-bit results, and overlap the long chains of an activation.
+        is_double = recipe.out.order == "rows" and (recipe.out.format.bytes == 2 or is_long(recipe.activation))
+        vector = recipe.lanes * (1 + is_double)
+        layout = tl.Layout.vectors((1, vector), vector if recipe.out.format.bytes == 2 else recipe.lanes)
         start, (rows, columns) = strip.stored.value, strip.out.shape
         whole = start + (columns - start) // vector * vector
         for row in tl.range(rows):

@@ -17,7 +17,7 @@ from tilery import lang as tl
 from tilery.kernels.cpu import direct_tile, prefetching
 from tilery.kernels.cpu.operands import Operands
 from tilery.kernels.cpu.recipe import SUMS_CAPACITY, Geometry, Left, Recipe
-from tilery.kernels.epilogue import finish
+from tilery.kernels.epilogue import finish, is_long
 
 
 class Task:
@@ -79,15 +79,17 @@ class Task:
                 self._store(part, row, column + (run * held if run + 1 < runs else last))
             return
         tl.store(spare, total)
-        for at in tl.range(self.height):
+        # A few rows at a time, since one vector's long chain of operations would leave the pipes idle.
+        rows = 3 if self.height % 3 == 0 else min(self.height, 2)
+        for at in _starts(self.height, rows, rows):
             for start in tl.range(0, runs * held, held):
-                part = tl.load(spare[at:, start:], tl.Layout.vectors((1, held), total.layout.size("element")))
+                part = tl.load(spare[at:, start:], tl.Layout.vectors((rows, held), total.layout.size("element")))
                 self._store(part, row + at, column + tl.minimum(start, last))
 
     def _is_short(self, total: tl.Tile) -> bool:
         """Whether the epilogue is worth unrolling, so that it takes the sums from their registers."""
         recipe = self.recipe
-        if recipe.activation and recipe.activation.name != "relu":
+        if is_long(recipe.activation):
             return len(total.values) == 1
         in_rows = all(each.order == "rows" for each in (recipe.out, recipe.bias) if each)
         return in_rows or total.shape[0] * self.recipe.width <= 32

@@ -73,6 +73,7 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
     are_points = b.order == "columns" and problem.b.column == k * size and k <= 4 and each.k == 1 and n >= each.n
     converts = are_points or each.k > 1 or each.b.format is not b.format
     copies_b = not (b.order == "rows" or are_points) or (converts and m > (6 if is_coded(b.format) else 8))
+    copies_b = copies_b or (m > 4 * _FEW and n > _FEW and k > 2)  # so many strips repay aligning it
     stride = max(0 if copies_a else abs(problem.a.column), 0 if copies_b else abs(problem.b.row), 1)
     block_k = min(_block_rows(stride, problem, target), _L1_SHARE // (min(n, 2 * each.n) * each.b.format.bytes))
     block_k = problem.b.block_k or block_k

@@ -86,7 +86,7 @@ def _most_tiles(
             raise does_not_fit(depth, width)
         if not recipe.copies_strips:
             most_rows = min(most_rows, MOST_ROWS - rows, room // row_bytes)
-    if recipe.path == "copied" and (min(problem.n, 2 * width) + recipe.lanes) * column_bytes > B_CAPACITY:
+    if recipe.path == "copied" and (min(problem.n, 2 * width) + 32) * column_bytes > B_CAPACITY:
         raise does_not_fit(depth, width)
     if recipe.path == "copied" or (strips > 1 and not recipe.columns_first):
         most_columns = min(most_columns, room // (column_bytes if recipe.path == "copied" else depth * 4 + 1))

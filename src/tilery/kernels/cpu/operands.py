@@ -86,7 +86,8 @@ class Operands:
         panels, format = self.recipe.panels, self.recipe.engine.instruction.b.format
         if self.recipe.reads_panels:
             return panels.view(self.staged_b, format, depth, columns)
-        strides = tl.round_up(columns, self.recipe.lanes) * format.bytes, panels.group * format.bytes
+        # An odd multiple of 16 columns, so that rows fall in different sets of the cache.
+        strides = (tl.round_up(columns, 16) | 16) * format.bytes, panels.group * format.bytes
         blocking = tl.Blocking(panels.group, format.bytes), tl.Blocking()
         return tl.View(self.staged_b, format, (depth, columns), strides, blocking)
 
