@@ -135,5 +135,6 @@ def growth(_):
         with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             (usual, memory), (larger, more) = pool.starmap(_grown, [(name, 1), (name, 10)], chunksize=1)
         print(
-            f"{name:14}{usual * 1e3:6.0f} ms, then {larger / usual:4.1f}x; {memory / 2**20:.0f} MiB, then {more / 2**20:.0f} MiB"
+            f"{name:14}{usual * 1e3:6.0f} ms, then {larger / usual:4.1f}x; "
+            f"{memory / 2**20:.0f} MiB, then {more / 2**20:.0f} MiB"
         )

@@ -52,23 +52,27 @@ def measure(threads, seed, count):
             "numpy": lambda a=a, b=b: a @ b,
             "torch": lambda x=x, y=y: x @ y,
         }
-        times = best_times(calls, seconds=0.002, drop_slow=False, settle=threads > 1)
+        times = best_times(calls, rounds=4, seconds=0.002 * threads, drop_slow=False, settle=threads > 1)
         best = min(times["numpy"], times["torch"])
         label = f"{'x'.join(map(str, (*batch, m, n, k)))} {''.join(orders)} {dtype.__name__}"
         points.append(Point(label, best, best / times["arrays"], times["torch"] / times["tensors"]))
+    _summarise(points, threads)
     return points
+
+
+def _summarise(points, threads):
+    for point in sorted(points, key=lambda point: point.arrays)[:8]:
+        print(f"{threads}t {point.label:>36} {point.seconds * 1e6:9.1f} us {point.arrays:5.2f}x")
+    for way in ("arrays", "tensors"):
+        for name, is_long in (("under 20 us", False), ("longer", True)):
+            ratios = [getattr(point, way) for point in points if (point.seconds >= 20e-6) == is_long]
+            print(
+                f"  {threads}t {way:8}{name:12}{len(ratios):4} shapes, "
+                f"mean {geometric_mean(ratios):.2f}x, lowest twentieth {quantiles(ratios, n=20)[0]:.2f}x, "
+                f"worst {min(ratios):.2f}x, {sum(ratio < 0.9 for ratio in ratios)} below 0.9x"
+            )
 
 
 def report(options):
     for threads in options.threads:
-        points = measure(threads, options.seed, options.count)
-        for point in sorted(points, key=lambda point: point.arrays)[:8]:
-            print(f"{threads}t {point.label:>36} {point.seconds * 1e6:9.1f} us {point.arrays:5.2f}x")
-        for way in ("arrays", "tensors"):
-            for name, is_long in (("under 20 us", False), ("longer", True)):
-                ratios = [getattr(point, way) for point in points if (point.seconds >= 20e-6) == is_long]
-                print(
-                    f"  {threads}t {way:8}{name:12}{len(ratios):4} shapes, "
-                    f"mean {geometric_mean(ratios):.2f}x, lowest twentieth {quantiles(ratios, n=20)[0]:.2f}x, "
-                    f"worst {min(ratios):.2f}x, {sum(ratio < 0.9 for ratio in ratios)} below 0.9x"
-                )
+        measure(threads, options.seed, options.count)

@@ -1,19 +1,19 @@
 """Mutated lines and encodings of every instruction either round-trip or get a TileryError.
 
-TILERY_FUZZ_ROUNDS=100000 runs it for about ten minutes.
+TILERY_TEST_LONGER=250 runs it for about ten minutes.
 """
 
-import os
 import random
 import re
 
 import pytest
+from helpers import seeds
 
 from tilery import TileryError, assemble, disassemble, explain
 from tilery.asm.amd_forms import form
 from tilery.catalog import instructions, named_target, support
 
-ROUNDS = int(os.environ.get("TILERY_FUZZ_ROUNDS", "400"))
+ROUNDS = len(seeds(400))
 TARGETS = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1100:wave64", "gfx1201", "gfx1201:wave64"]
 AMX = [
     "tdpbssd tmm1, tmm2, tmm3",
@@ -30,7 +30,7 @@ TOKENS = [
 ]  # fmt: skip
 
 
-def seeds(target):
+def valid_lines(target):
     """One line for each opcode."""
     if target not in TARGETS:
         return list(AMX)
@@ -66,7 +66,7 @@ def unless_refused(function, given, target):
 
 @pytest.mark.parametrize("target", [*TARGETS, "graniterapids"])
 def test_mutations(target):
-    chance, lines, accepted = random.Random(target), seeds(target), [0, 0, 0]
+    chance, lines, accepted = random.Random(target), valid_lines(target), [0, 0, 0]
     for _ in range(ROUNDS):
         at = chance.randrange(len(lines))
         text, data = mutated_text(chance, lines[at]), assemble(lines[at], target)

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import assert_product, random
+from helpers import assert_product, random, seeds
 from safetensors.torch import save_file
 
 import tilery
@@ -242,8 +242,7 @@ def test_a_folder_with_two_copies_of_a_tensor(tmp_path):
 
 
 def test_mutated_headers_load_or_are_refused(tmp_path):
-    """TILERY_FUZZ_ROUNDS sets how many are tried."""
-    chance, rounds, loaded = Random(0), int(os.environ.get("TILERY_FUZZ_ROUNDS", "400")), 0
+    chance, rounds, loaded = Random(0), len(seeds(400)), 0
     whole = write_gguf(tmp_path / "m.gguf", noise(2, 2, 36) & 63, Kind.Q4_0).read_bytes()
     numbers = [0, 1, 2, 3, 4, 8, 9, 16, 32, 33, 39, 255, 2**31, 2**32, 2**40, 2**63, 2**64 - 1]
     types = {"U8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}

@@ -89,11 +89,11 @@ def test_a_reported_schedule_can_be_asked_for(m, n, k):
 @pytest.mark.parametrize(
     ("left", "right", "dtype", "bias", "activation"),
     [
-        ((600_011,), (600_011,), np.float32, None, None),
-        ((3, 400_000), (400_000,), bfloat16, ((3,), bfloat16), "gelu"),
+        ((1_500_011,), (1_500_011,), np.float32, None, None),
+        ((3, 1_200_000), (1_200_000,), bfloat16, ((3,), bfloat16), "gelu"),
         ((20, 70_001), (70_001, 19), np.float32, ((19,), np.float64), "relu"),
         ((5, 262_144), (262_144, 7), np.float64, ((5, 1), np.int8), None),
-        ((9, 150_003), (150_003, 4), np.int8, ((), np.int32), "relu"),
+        ((9, 600_003), (600_003, 4), np.int8, ((), np.int32), "relu"),
     ],
 )
 def test_threads_share_a_long_k(left, right, dtype, bias, activation, plans):

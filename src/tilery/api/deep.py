@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tilery.api.call import Call
 
 _MOST_SUMS = 128 * 128  # a larger result has enough tiles for the threads
-_PART_PRODUCTS = 2_000_000  # at the least, counting the reading of operands as a few more rows and columns
+_PART_CYCLES = 250_000  # at the least, so that the second launch costs little
 _UNSET = None, Schedule()
 
 
@@ -35,8 +35,9 @@ def parts_of(call: Call, schedule: object) -> int:
         return 0
     if problem.out.format.is_float and not (problem.a.format.is_float or problem.b.format.is_float):
         return 0  # the two parts would be added after their conversion, where they do not wrap
-    most = min(k // max(2048, 32 * max(m, n)), (m + 3) * (n + 8) * k // _PART_PRODUCTS)
-    return next((parts for parts in (64, 32, 16, 8) if parts <= most), 0)
+    cycles = (m * n / 64 + (m + n) / 10) * k * problem.b.format.bytes  # for arithmetic, and for reading
+    most = min(k // max(1024, 24 * max(m, n)), cycles // _PART_CYCLES)
+    return next((parts for parts in (64, 32, 16, 8, 4) if parts <= most), 0)
 
 
 def launcher(call: Call, parts: int) -> Door:

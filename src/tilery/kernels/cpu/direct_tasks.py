@@ -45,7 +45,9 @@ def geometry(
     wanted = max(wanted, 16 * work // TASK_PRODUCTS)
     if (each := ceil_div(wanted, batches)) > 1:
         tasks = round_up(row_tasks * column_tasks, each)
-        if m // row_tasks > n // column_tasks or across == column_tasks:
+        # A shallow product mostly writes its result, which goes best in whole rows.
+        is_shallow = k <= 32 and m >= 24 * tasks
+        if is_shallow or m // row_tasks > n // column_tasks or across == column_tasks:
             row_tasks = min(strips, tasks // column_tasks)
         else:
             column_tasks = min(across, tasks // row_tasks)
