@@ -76,6 +76,10 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
     copies_b = copies_b or (m > 4 * _FEW and n > _FEW and k > 2)  # so many strips repay aligning it
     stride = max(0 if copies_a else abs(problem.a.column), 0 if copies_b else abs(problem.b.row), 1)
     block_k = min(_block_rows(stride, problem, target), _L1_SHARE // (min(n, 2 * each.n) * each.b.format.bytes))
+    # Rows of A that come from afar stream well only in long pieces, even if B's block then leaves the L1 cache.
+    streams_a = a.order == "rows" and not copies_a and m > _FEW and m * k * a.format.bytes > 4 * target.l2_bytes
+    if streams_a and (copies_b or stride <= 256):
+        block_k = max(block_k, target.l2_bytes // 4 // (max(n, 16) * each.b.format.bytes))
     block_k = problem.b.block_k or block_k
     blocks, vectors = ceil_div(k, block_k), ceil_div(n, each.n)
 
@@ -89,7 +93,7 @@ def _by_rows(problem: Problem, target: Target, a: Storage, b: Storage, asked: As
     if not tiles:
         return
     cycles, rows, width = _fastest(m, vectors, ceil_div(k, each.k), tiles, blocks, (store, load, decode))
-    cycles *= _distance(problem, target)
+    cycles *= _distance(problem, target) * (1.5 if streams_a and blocks > 1 and block_k <= 512 else 1)
     if copies_b:
         cycles += 80 + _COPY_CYCLES[b.order] * (k + 4 if b.order in ("rows", "panels") else round_up(k, 8) + 3) * (
             n + 4
@@ -120,7 +124,9 @@ def _by_dots(problem: Problem, target: Target, a: Storage, asked: Asked) -> Iter
     decode = _decoding(engine)
     if not (tiles := _tiles(_registers(target, engine) - decode // 3, (1, 2, 3, 4, 6, 8), *asked, min(n, 32))):
         return
-    cycles, rows, width = _fastest(m, n, ceil_div(k, each.k), tiles, ceil_div(k, block_k), (2, 1, decode))
+    cycles, rows, width = _fastest(
+        m, n, ceil_div(k, each.k), tiles, ceil_div(k, block_k), (2, 1.5 if m > 2 else 1, decode)
+    )
     cycles *= 1.4 if m > n and m * k * a.format.bytes > target.l2_bytes else 1.03  # only B is prefetched
     cycles *= _distance(problem, target)
     if k % each.k and problem.b.format.bytes < 4 and "avx512bw" not in target.features:
