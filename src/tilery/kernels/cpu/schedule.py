@@ -65,7 +65,8 @@ def plan(
     m, n, k = problem.m, problem.n, problem.k
     each, batches = recipe.engine.instruction, prod(problem.batch)
     # Reading an operand costs about as much as a few rows of arithmetic on it.
-    work = batches * (m + 3) * (n + 8) * (k + 8) // min(each.m * each.n * each.k, MOST_PRODUCTS)
+    depth = k + (8 if recipe.reads_panels else 1)  # and finishing a tile as much as some steps of K
+    work = batches * (m + 3) * (n + 8) * depth // min(each.m * each.n * each.k, MOST_PRODUCTS)
     threads = max(1, min(threads, work // WORK_PER_THREAD))
     if block_k:
         geometry = direct_tasks.geometry(problem, recipe, schedule, block_k, threads, work)
