@@ -7,13 +7,33 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tilery
-from tilery import cli
+from tilery import cli, emulator
 from tilery.api import call
 from tilery.kernels.cpu import schedule
 
 # Seeded, so that a failure repeats. No deadline, because an example may have to compile its kernel.
 settings.register_profile("tilery", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("tilery")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on-gpu", action="store_true", help="also launch emulated kernels on this machine's NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def witness(request, monkeypatch):
+    """With --on-gpu, a test fails if the chip and the emulator differ in any bit of its kernels' results."""
+    if not request.config.getoption("--on-gpu") or request.node.get_closest_marker("emulator_only"):
+        yield None
+        return
+    from witness import Witness
+
+    from tilery.runtime.device import device_at
+
+    made = Witness(device_at(0))
+    monkeypatch.setattr(emulator, "run", made.run)
+    yield made
+    assert made.differences == []
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint
 from functools import cache
 
 import torch
+from cuda.bindings import driver
 from mock_gpu import MockGpu
 
 from tilery import codegen
@@ -44,7 +45,7 @@ _PROTOTYPES = {
     "cuModuleGetFunction": [Out, c_size_t, c_char_p],
     "cuFuncSetAttribute": [c_size_t, c_int, c_int],
     "cuTensorMapEncodeTiled": [Longs, c_int, c_uint, c_size_t, Longs, Longs, Words, Words, *[c_int] * 4],
-    "cuLaunchKernel": [c_size_t, *[c_uint] * 7, c_size_t, Out, Out],
+    "cuLaunchKernelEx": [c_size_t, c_size_t, Out, Out],
 }
 
 
@@ -158,9 +159,15 @@ class MockCuda(MockGpu):
         )
         made[0], made[1] = len(self.maps) - 1, SMALL_TENSOR_BIT
 
-    def cuLaunchKernel(self, handle, programs, *rest):
-        *others, shared, stream, parameters, extra = rest
-        ptx, function, home = self.module(handle)
+    def cuLaunchKernelEx(self, address, handle, parameters, extra):
+        config, (ptx, function, home) = driver.CUlaunchConfig(address), self.module(handle)  # as NVIDIA lays it out
+        programs, shared, stream = config.gridDimX, config.sharedMemBytes, int(config.hStream)
+        others = [config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ]
+        assert config.numAttrs == ("griddepcontrol.wait" in ptx)
+        if config.numAttrs:
+            attribute = driver.CUlaunchAttribute(c_size_t.from_address(address + 40).value)
+            assert attribute.id == driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            assert attribute.value.programmaticStreamSerializationAllowed == 1
         assert (others, bool(extra)) == ([1, 1, int(re.search(r"\.reqntid (\d+)", ptx)[1]), 1, 1], False)
         assert shared == function.scratch_bytes * (".extern .shared" in ptx)
         if self.contexts[-1:] != [CONTEXTS[home]]:
@@ -172,8 +179,8 @@ class MockCuda(MockGpu):
         values = [int.from_bytes(ctypes.string_at(parameters[at], size), "little") for at, size in enumerate(sizes)]
         own, shapes = len(function.param_names), {}
         for value, (at, map) in zip(values[own:], tensor_maps(function), strict=True):
-            shapes[at], *given = self.maps[value % (1 << 64)]
-            assert given == [values[at], map.format.bytes, map.format is tf32, *map[2:]]
-            whole, before = self.memory(values[at], home)
+            shapes[at, map.start], *given = self.maps[value % (1 << 64)]
+            assert given == [values[at] + map.start, map.format.bytes, map.format is tf32, *map[2:5]]
+            whole, before = self.memory(values[at] + map.start, home)
             assert bool(value >> 64) == (len(whole) - before >= 1 << 17)
         self.enqueue(handle, programs, stream, values[:own], shapes)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tilery import codegen, emulator
+from tilery.ir.nvidia_rules import TENSOR_OPERAND
 from tilery.runtime import device
 
 LAUNCH_FAILED = 719  # in CUDA and in HIP
@@ -118,6 +119,8 @@ class MockGpu:
         monkeypatch.setattr(
             torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=self.stream, synchronize=self.wait)
         )
+        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: self.current, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream, raising=False)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
         self.restart()
 
@@ -163,7 +166,7 @@ class MockGpu:
         return np.ctypeslib.as_array((ctypes.c_uint8 * storage.nbytes()).from_address(start)), address - start
 
     def enqueue(self, handle, programs, stream, values, shapes=None):
-        """All is copied, so a graph can keep it. `shapes` are those of the tensor maps, by parameter."""
+        """All is copied, so a graph can keep it. `shapes` are those of the tensor maps, by parameter and start."""
         self.launches.append(stream or 0)
         self.grids.append(programs)
         self.graph.append((handle, programs, values, shapes))
@@ -176,8 +179,9 @@ class MockGpu:
         for handle, programs, values, shapes in self.graph:
             _, function, index = self.module(handle)
             for op in function.body.walk():
-                if op.name == "tensor_load":
-                    op.detail = op.detail._replace(shape=shapes[function.body.params.index(op.operands[2])])
+                if op.name in TENSOR_OPERAND:
+                    at = function.body.params.index(op.operands[TENSOR_OPERAND[op.name]])
+                    op.detail = op.detail._replace(shape=shapes[at, op.detail.start])
             named = dict(zip(function.param_names, values, strict=True))
             pairs = zip(function.param_names, function.body.params, strict=True)
             buffers = {

@@ -17,9 +17,9 @@ from tilery.kernels.problem import Matrix, Problem
 from tilery.runtime import cuda, device, hip
 
 torch = pytest.importorskip("torch")
-import nvidia_hardware  # noqa: E402
 from mock_cuda import CONTEXTS, PROCESSORS  # noqa: E402
 from mock_gpu import LAUNCH_FAILED, SIDE_STREAM, Foreign, OnFirstGpu, OnGpu, on_gpu  # noqa: E402
+from witness import Witness, check_instruction, instructions  # noqa: E402
 
 A, B = random((136, 72), np.float16), random((72, 40), np.float16)
 
@@ -245,7 +245,7 @@ def test_every_error_of_cudas_is_reported(gpu):
     a, b = on_gpu(A), on_gpu(B)
     names = "cuDriverGetVersion cuDeviceGet cuDevicePrimaryCtxRetain cuDeviceGetAttribute cuGetProcAddress"
     names += " cuCtxGetCurrent cuCtxPushCurrent cuModuleGetFunction cuFuncSetAttribute cuTensorMapEncodeTiled"
-    for name in (*names.split(), "cuLaunchKernel", "cuCtxPopCurrent"):
+    for name in (*names.split(), "cuLaunchKernelEx", "cuCtxPopCurrent"):
         gpu.failures = {name: LAUNCH_FAILED}
         with pytest.raises(TileryError, match=f"{name} failed with CUDA_ERROR_LAUNCH_FAILED"):
             tilery.matmul(a, b)
@@ -283,14 +283,13 @@ def test_a_linker_with_nowhere_to_write_is_named(linker, monkeypatch, tmp_path):
 
 @on("sm_90")
 def test_the_hardware_check_notices_a_difference(gpu, monkeypatch):
-    witness = nvidia_hardware.Witness(device.device_of(on_gpu(A)))
-    witness.test = "a product"
+    witness = Witness(device.device_of(on_gpu(A)))
     monkeypatch.setattr(emulator, "run", witness.run)
-    record = nvidia_hardware.instructions(witness.device.target)[0]
+    record = instructions(witness.device.target)[0]
     for gpu.miscalculates in (False, True):
         assert witness.differences == []
-        nvidia_hardware.check_instruction(witness, record)
+        check_instruction(witness, record)
         for target in ("sm_80", "sm_90"):
             assert_product(tilery.matmul(A, B, emulate=target), A, B)
     assert witness.launches == 12
-    assert {each.partition(":")[0] for each in witness.differences} == {record.name, "a product"}
+    assert {each.partition(":")[0] for each in witness.differences} == {record.name, "matmul"}

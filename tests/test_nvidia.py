@@ -62,6 +62,7 @@ def test_few_rows_decode_weights_in_registers(activations, rows, weights):
 @pytest.mark.parametrize("wide", [np.float16, bfloat16])
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("name", ["e2m1", "i4", "u4", "i8", "u8", "e4m3", "e5m2", "e4m3fnuz", "e3m2"])
+@pytest.mark.emulator_only
 def test_every_code_is_decoded_exactly(name, order, wide):
     format = ELEMENTS[name]
     codes = np.zeros((32, 256), np.uint8, order)

@@ -19,11 +19,11 @@ from tilery.ir import Function
 from tilery.kernels.choice import Family, Plan, family, plan, trace
 from tilery.kernels.codes import is_coded
 from tilery.kernels.gpu.schedule import GpuSchedule
-from tilery.kernels.hopper.recipe import Recipe
 from tilery.kernels.problem import Storage
 from tilery.runtime import arrays
 from tilery.runtime import cache as disk
 from tilery.runtime.device import Device
+from tilery.runtime.entry import Door
 from tilery.scaled_formats import unscaled
 
 _PASSED = b"passed"
@@ -42,26 +42,24 @@ def _loaded(device: Device, kernel: Plan) -> Any:
     return device.load(cached_code(device, f"gpu matmul {kernel!r}", lambda: trace(kernel)), "matmul")
 
 
-class Launcher:
-    def __init__(self, device: Device, chosen: Plan) -> None:
-        self._device, self._threads, self._kernel = device, chosen.threads, _loaded(device, chosen.kernel)
-        self._launches, self._workspace_bytes = chosen.launches, chosen.workspace_bytes
-        if isinstance(chosen, Recipe):
-            self._kernel = self._kernel.with_maps([(0, chosen.a.map), (1, chosen.b.map)])
+def launcher(device: Device, chosen: Plan) -> Door:
+    """A function of a stream, and the addresses of a, b, out and any bias."""
+    kernel, size, maps = _loaded(device, chosen.kernel), chosen.workspace_bytes, [chosen.maps] * bool(chosen.maps)
+    launches = [(kernel.launcher(count, chosen.threads, *maps), (*more.values(),)) for count, more in chosen.launches]
 
-    def __call__(self, *addresses: int) -> None:
-        """With those of a, b, out and any bias."""
-        # PyTorch hands freed memory only to later work on the same stream, so the workspace can go at once.
-        workspace = [self._device.empty((self._workspace_bytes,), u8)] if self._workspace_bytes else []
-        stream = self._device.stream().cuda_stream
-        for programs, numbers in self._launches:
-            arguments = *addresses, *(each.data_ptr() for each in workspace), *numbers.values()
-            self._kernel.launch(programs, self._threads, stream, arguments)
+    def run(*given: int) -> None:
+        if size:  # PyTorch hands freed memory only to later work on the same stream, so this can go at once
+            workspace = device.empty((size,), u8)
+            given += (workspace.data_ptr(),)
+        for launch, numbers in launches:
+            launch(*given, *numbers)
+
+    return run
 
 
-def trusted_launcher(device: Device, chosen: Plan) -> Launcher:
+def trusted_launcher(device: Device, chosen: Plan) -> Door:
     _require_known_answer(device, family(chosen))
-    return Launcher(device, chosen.in_size_class())
+    return launcher(device, chosen.in_size_class())
 
 
 def vouch_for(device: Device, instruction: Instruction) -> None:
@@ -88,7 +86,7 @@ def _require_known_answer(device: Device, kind: Family) -> None:
     problem = shapes.to_problem(left, right, arrays.contiguous(instruction.c.format, (m, n)), None, (a_form, b_form))
     chosen = kind.plan(problem, device.target)
     tensors = device.upload(a_memory), device.upload(b_memory), device.empty((m, n), instruction.c.format).fill_(-1)
-    Launcher(device, chosen)(*(each.data_ptr() for each in tensors))
+    launcher(device, chosen)(device.stream_handle(), *(each.data_ptr() for each in tensors))
     # Every sum is a small integer. gfx11 may still be out by a last bit.
     wrong = ~(np.abs(np.asarray(tensors[2].cpu()) - x.T @ y) < 0.25)
     if wrong.any():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from numpy import ndarray
@@ -67,9 +68,7 @@ def matmul(
     elif type(a) in PLAIN_TENSORS and a.is_cpu:
         a_signature, a, _a_owner = inspect_tensor(a, "a")
     elif emulate is None and _is_for_gpu(a, b, out):
-        from tilery.api.on_gpu import matmul_on_gpu
-
-        return matmul_on_gpu(a, b, bias, activation, out, out_dtype, precision, schedule)
+        return _on_gpu()(a, b, bias, out, activation, out_dtype, precision, schedule)
     else:
         a_signature, a, _a_owner = inspect(a, "a")
     if type(b) is ndarray:
@@ -112,6 +111,14 @@ def matmul(
         return result if result.ndim else result[()]
     call.run(a, b, new_tensor_address(result), bias)
     return result
+
+
+@cache
+def _on_gpu() -> Callable[..., Any]:
+    """Loaded on first use. An import statement in each call would cost a microsecond."""
+    from tilery.api.on_gpu import matmul_on_gpu
+
+    return matmul_on_gpu
 
 
 def _is_for_gpu(a: Any, b: Any, out: Any) -> bool:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from tilery.api import options
 from tilery.api.call import Call, prepare
-from tilery.api.gpu_launch import Launcher, trusted_launcher
+from tilery.api.gpu_launch import trusted_launcher
 from tilery.api.gpu_operands import GpuQuantized, for_gpu
 from tilery.api.tuning import winners
 from tilery.errors import TileryError
@@ -21,51 +21,60 @@ from tilery.runtime.arrays import Prepared, Signature
 from tilery.runtime.device import Device, device_of
 from tilery.runtime.entry import Door
 
-_uploads: WeakKeyDictionary[Prepared, dict[Device, tuple[Signature, Any]]] = WeakKeyDictionary()
+# Each copy with the streams that have used it.
+_uploads: WeakKeyDictionary[Prepared, dict[Device, tuple[Signature, Any, set[int]]]] = WeakKeyDictionary()
+_NAMES = "a", "b", "out", "bias"
+_ABSENT = None, 0, None
 
 
 class GpuCall(Call):
     def _launcher(self, problem: Problem) -> Door:
         wanted = options.for_gpu(self.wanted or winners.for_matmul(problem, self.target, 1), self.target)
-        launchers: dict[Hashable, Launcher] = {}
-        names = ("a", "b", "out", "bias")[: 3 + bool(problem.bias)]
+        launchers: dict[Hashable, Door] = {}
+        count = len(problem.matrices)
 
-        def run(device: Device, *addresses: int) -> None:
-            placed = dict(zip(names, addresses, strict=False))
-            key = device, *(gcd(address, 16) for address in placed.values())
+        def run(device: Device, a: int, b: int, out: int, bias: int) -> None:
+            addresses = (a, b, out, bias)[:count]
+            key = (device, *(gcd(each, 16) for each in addresses)) if (a | b | out | bias) % 16 else device
             if key not in launchers:
-                launchers[key] = trusted_launcher(device, plan(problem.at(placed), self.target, wanted))
-            launchers[key](*placed.values())
+                placed = problem.at(dict(zip(_NAMES, addresses, strict=False)))
+                launchers[key] = trusted_launcher(device, plan(placed, self.target, wanted))
+            launchers[key](device.stream_handle(), *addresses)
 
         return run
 
 
-def matmul_on_gpu(
-    a: Any, b: Any, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: str, schedule: Any
-) -> Any:
-    given = {"a": a, "b": b, "bias": bias, "out": out if out is None else arrays.require_writable(out)}
-    borrowed = [name for name, each in given.items() if dlpack.is_on_gpu(each)]
-    on_gpu = (each for name, each in given.items() if name in borrowed or getattr(each, "is_cuda", False))
-    device = device_of(next(on_gpu))
-    with device.current():
-        signatures, addresses, _owners = zip(
-            *(device.borrow(x, name) if name in borrowed else inspect_on(device, name, x) for name, x in given.items()),
-            strict=True,
-        )
-        call = prepare(
-            *signatures,
-            options.activation_from(activation),
-            None if out_dtype is None else element(out_dtype),
-            options.precision_from(precision),
-            options.schedule_from(schedule),
-            device.target,
-            1,
-            GpuCall,
-        )
-        result = _run(device, call, out, *addresses)
-        if borrowed and not device.is_capturing():
-            device.stream().synchronize()  # their library knows nothing of this stream, and may reuse their memory
-        return result
+def matmul_on_gpu(a: Any, b: Any, bias: Any, out: Any, *settings: Any) -> Any:
+    """`settings` are the activation, out_dtype, precision and schedule."""
+    given = a, b, out if out is None else arrays.require_writable(out), bias
+    is_plain = type(a) in arrays.PLAIN_TENSORS and a.is_cuda
+    device = device_of(a if is_plain else next(x for x in given if getattr(x, "is_cuda", False) or dlpack.is_on_gpu(x)))
+    if not device.is_current():
+        with device.current():
+            return matmul_on_gpu(a, b, bias, out, *settings)
+    borrowed: list[object] = []
+    a_signature, a, _a_owner = inspect_on(device, "a", a, borrowed)
+    b_signature, b, _b_owner = inspect_on(device, "b", b, borrowed)
+    bias_signature, bias, _bias_owner = _ABSENT if bias is None else inspect_on(device, "bias", bias, borrowed)
+    out_signature, address, _out_owner = _ABSENT if out is None else inspect_on(device, "out", out, borrowed)
+    activation, out_dtype, precision, schedule = settings
+    call = prepare(
+        a_signature,
+        b_signature,
+        bias_signature,
+        out_signature,
+        None if activation is None else options.activation_from(activation),
+        None if out_dtype is None else element(out_dtype),
+        options.precision_from(precision),
+        None if schedule is None else options.schedule_from(schedule),
+        device.target,
+        1,
+        GpuCall,
+    )
+    result = _run(device, call, out, a, b, bias, address)
+    if borrowed and not device.is_capturing():
+        device.stream().synchronize()  # their library knows nothing of this stream, and may reuse their memory
+    return result
 
 
 def _run(device: Device, call: Call, out: Any, a: int, b: int, bias: int, address: int) -> Any:
@@ -79,27 +88,35 @@ def _run(device: Device, call: Call, out: Any, a: int, b: int, bias: int, addres
     return result if out is None else out.copy_(result)
 
 
-def inspect_on(device: Device, name: str, operand: Any) -> tuple[Signature | None, int, object]:
-    if operand is None:
-        return None, 0, None
+def inspect_on(
+    device: Device, name: str, operand: Any, borrowed: list[object] | None = None
+) -> tuple[Signature | None, int, object]:
+    """Other libraries' arrays are taken only if they can be noted in `borrowed`."""
+    if arrays.is_tensor(operand) and operand.device == device.place:
+        return arrays.inspect_tensor(operand, name)
     if isinstance(operand, Prepared):
-        signature, tensor = _uploaded(device, operand)
-        tensor.record_stream(device.stream())  # so that its memory is not reused while a kernel still reads it
-        return signature, tensor.data_ptr(), tensor
-    if not arrays.is_tensor(operand) or operand.device != device.place:
-        where = f"on {operand.device}" if arrays.is_tensor(operand) else f"a {type(operand).__name__}"
-        raise TileryError(f"{name} is {where}, but another operand is on {device.place}; make it a tensor there")
-    return arrays.inspect_tensor(operand, name)
+        return _uploaded(device, operand)
+    if operand is None:
+        return _ABSENT
+    if borrowed is not None and dlpack.is_on_gpu(operand):
+        borrowed.append(operand)
+        return device.borrow(operand, name)
+    where = f"on {operand.device}" if arrays.is_tensor(operand) else f"a {type(operand).__name__}"
+    raise TileryError(f"{name} is {where}, but another operand is on {device.place}; make it a tensor there")
 
 
-def _uploaded(device: Device, operand: Prepared) -> tuple[Signature, Any]:
+def _uploaded(device: Device, operand: Prepared) -> tuple[Signature, int, object]:
     """What `pack`, `quantize` or `load` made. It is copied to each device once, and freed there with the original."""
-    copies = _uploads.setdefault(operand, {})
+    copies = _uploads.get(operand) or _uploads.setdefault(operand, {})
     if device not in copies:
         device.require_not_capturing("packed or quantized weights are copied to the GPU on their first use")
         laid = for_gpu(operand)
         if isinstance(laid, GpuQuantized):
-            copies[device] = laid.form, device.upload(laid.memory)
+            copies[device] = laid.form, device.upload(laid.memory), set()
         else:
-            copies[device] = (laid.dtype, laid.shape, laid.strides), device.upload(laid.mT)
-    return copies[device]
+            copies[device] = (laid.dtype, laid.shape, laid.strides), device.upload(laid.mT), set()
+    signature, tensor, streams = copies[device]
+    if (stream := device.stream_handle()) not in streams:
+        tensor.record_stream(device.stream())  # so that its memory is not reused while a kernel still reads it
+        streams.add(stream)
+    return signature, tensor.data_ptr(), tensor

@@ -11,6 +11,7 @@ from tilery.codegen.ordering import clear_registers, just_in_time, pinned, separ
 from tilery.codegen.writer import Operand, Writer, int32, llvm_type, require_one_space
 from tilery.formats import i64, pointer
 from tilery.ir import Access, Block, Function, Op, Type, Value, constant, verify
+from tilery.ir.nvidia_rules import cluster_size
 
 _PROGRAM = Value(Type(i64))
 _SCRATCH = Value(Type(pointer))
@@ -21,7 +22,7 @@ def to_llvm(function: Function) -> str:
     target = function.target
     platform = platforms.PLATFORMS[target.architecture]
     out = Writer(target)
-    out.uses_agprs, out.stop_flag = amd.uses_agprs(function), function.stop_flag
+    out.uses_agprs, out.stop_flag, out.cluster = amd.uses_agprs(function), function.stop_flag, cluster_size(function)
     if function.is_kernel and target.is_cpu:
         params = _emit_cpu_kernel(out, function)
     else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tilery.codegen.writer import Operand, Writer, llvm_type, scalar_type
 from tilery.ir import Function, Op, Type
-from tilery.ir.nvidia_rules import SUMS, Wgmma, tensor_maps
+from tilery.ir.nvidia_rules import SUMS, TENSOR_OPERAND, Wgmma, tensor_maps
 
 _CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f"}
 _ZERO = Operand("i64", "0")
@@ -90,19 +90,43 @@ def _mbarrier_arrive(out: Writer, op: Op) -> None:
     _ptx(out, 80, f"mbarrier.arrive{qualifier}.shared::cta.b64 _, [$0]{count};", _shared(out, op))
 
 
+def _block(*lines: str) -> str:
+    return r"\0A\09".join(("{", *lines, "}"))
+
+
 def _mbarrier_wait(out: Writer, op: Op) -> None:
-    lines = "{", ".reg .pred over;", "AGAIN:", "mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1;"
-    text = r"\0A\09".join((*lines, "@!over bra AGAIN;", "}"))
-    _ptx(out, 80, text, _shared(out, op), out.cast("zext", out[op.operands[1]], "i32"))
+    lines = ".reg .pred over;", "AGAIN:", "mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1;"
+    _ptx(out, 80, _block(*lines, "@!over bra AGAIN;"), _shared(out, op), out.cast("zext", out[op.operands[1]], "i32"))
+
+
+def _mbarrier_arrive_at(out: Writer, op: Op) -> None:
+    lines = ".reg .b32 there;", "mapa.shared::cluster.u32 there, $0, $1;"
+    text = _block(*lines, "mbarrier.arrive.shared::cluster.b64 _, [there];")
+    _ptx(out, 80, text, _shared(out, op), out.cast("trunc", out[op.operands[1]], "i32"))
+
+
+def _box(out: Writer, op: Op) -> tuple[str, str, list[Operand]]:
+    """How the instruction's name starts; and the box as its text gives it, with the inputs for that."""
+    at = TENSOR_OPERAND[op.name]
+    map = out.cast("ptrtoint", Operand("ptr", out.tensor_maps[op.operands[at], op.detail]), "i64")
+    corner = [out.cast("trunc", out[each], "i32") for each in op.operands[at + 1 :]]
+    inputs = [*(_shared(out, op, each) for each in range(at)), map, *corner]
+    return f"cp.async.bulk.tensor.{len(corner)}d", f"[${at}, {_listed(at + 1, len(corner))}]", inputs
 
 
 def _tensor_load(out: Writer, op: Op) -> None:
-    map = out.cast("ptrtoint", Operand("ptr", out.tensor_maps[op.operands[2], op.detail]), "i64")
-    corner = [out.cast("trunc", out[each], "i32") for each in op.operands[3:]]
+    name, box, inputs = _box(out, op)
+    qualifier, mask = "", ""
+    if op.name == "tensor_multicast":
+        qualifier, mask = ".multicast::cluster", f", {(1 << out.cluster) - 1}"
     # A workgroup's own addresses are valid in its cluster's window, which is all that PTX before 8.6 takes here.
-    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    text = f"{name} [$0], [$2, {_listed(3, len(corner))}], [$1];"
-    _ptx(out, 80, text, _shared(out, op), _shared(out, op, 1), map, *corner)
+    name += f".shared::cluster.global.mbarrier::complete_tx::bytes{qualifier}"
+    _ptx(out, 80, f"{name} [$0], {box}, [$1]{mask};", *inputs)
+
+
+def _tensor_store(out: Writer, op: Op) -> None:
+    name, box, inputs = _box(out, op)
+    _ptx(out, 80, f"{name}.global.shared::cta.bulk_group {box}, [$0];", *inputs)
 
 
 def _in_place(out: Writer, text: str, sums: list[Operand], *others: Operand) -> Operand:
@@ -152,7 +176,15 @@ EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "mbarrier_init": _mbarrier_init,
     "mbarrier_arrive": _mbarrier_arrive,
     "mbarrier_wait": _mbarrier_wait,
+    "mbarrier_arrive_at": _mbarrier_arrive_at,
     "tensor_load": _tensor_load,
+    "tensor_multicast": _tensor_load,
+    "tensor_store": _tensor_store,
+    "store_commit": _plain(80, "cp.async.bulk.commit_group;"),
+    "store_wait": _plain(80, "cp.async.bulk.wait_group.read {};"),
+    "cluster_barrier": _plain(80, "barrier.cluster.arrive; barrier.cluster.wait;"),
+    "await_previous": _plain(80, "griddepcontrol.wait;"),
+    "admit_next": _plain(80, "griddepcontrol.launch_dependents;"),
     "proxy_fence": _plain(80, "fence.proxy.async.shared::cta;"),
     "wgmma_hold": _wgmma_hold,
     "wgmma": _wgmma,

@@ -78,6 +78,7 @@ class Writer:
         self.types: dict[str, str] = {}  # named types, which must come before their uses
         self.tensor_maps: dict[tuple[Value, Any], str] = {}  # the parameter that holds each
         self.uses_agprs = False
+        self.cluster = 1  # workgroups
         self.stop_flag: Value | None = None
         self._count = 0
 

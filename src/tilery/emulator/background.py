@@ -1,12 +1,14 @@
 """NVIDIA's engines that work beside the waves: what they remember, and how they reach scratch.
 
-An engine is an extra wave in the clocks: one for each wave's wgmmas, and one for the copies that
-each mbarrier counts. Its work is done as soon as it is issued, but nobody is ordered after that work
-until they have waited for it. So touching its memory too early is a race like any other.
+An engine is an extra wave in the clocks: one for each wave's wgmmas, one for its tensor stores, and
+one for the copies that each mbarrier counts from each workgroup. Its work is done as soon as it is
+issued, but nobody is ordered after that work until they have waited for it. So touching its memory
+too early is a race like any other.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,23 +17,21 @@ import numpy as np
 from tilery.emulator.values import Lanes
 from tilery.errors import TileryError
 from tilery.ir import Function, Op
-from tilery.ir.nvidia_rules import first_registers
+from tilery.ir.nvidia_rules import TENSOR_OPERAND, first_registers
 
 if TYPE_CHECKING:
     from tilery.emulator.cohort import Cohort
 
 PIECE = 16  # bytes that a swizzle moves together
-MOST_COUNTING = 32  # mbarriers that count copies
+MOST_COPIERS = 32
+_ENGINES_OPS = {"wgmma", "wgmma_commit", "wgmma_wait", "wgmma_read", "store_commit", "store_wait", "cluster_barrier"}
 
 
 def engine_waves(function: Function) -> int:
     if function.target.architecture != "nvidia":
         return 0
-    uses = any(
-        op.name in ("wgmma", "wgmma_commit", "wgmma_wait", "wgmma_read", "tensor_load") or _takes_descriptor(op)
-        for op in function.body.walk()
-    )
-    return (function.waves + MOST_COUNTING) * uses
+    uses = any(op.name in _ENGINES_OPS or op.name in TENSOR_OPERAND or _takes_descriptor(op) for op in function.body.walk())
+    return (function.waves + MOST_COPIERS) * uses
 
 
 def _takes_descriptor(op: Op) -> bool:
@@ -56,6 +56,7 @@ class Copy(NamedTuple):
 
 @dataclass
 class Mbarrier:
+    program: int
     expected: int  # arrivals in each phase
     pending: int
     gathered: Lanes  # the clocks of all who have arrived
@@ -74,13 +75,17 @@ class Background:
         self.unfenced = np.ones(shape, bool)  # waves that have touched an accumulator since their wgmma_fence
         self.registers = np.full(shape, first_registers(function))
         self.spare_registers = np.zeros(cohort.programs, np.int64)
+        self.in_cluster_barrier = np.zeros(shape, bool)
+        self.cluster_barriers_passed = np.zeros((cohort.programs, 1), np.int64)
+        # The last use of each program's scratch by an engine or a wave from outside: by their place in the clocks.
+        self.visits: dict[tuple[int, int], tuple[int, Op]] = {}
         self._waves = cohort.waves
-        self._counting: dict[int, int] = {}
+        self._copiers: dict[Hashable, int] = {}
 
     def multiplier(self, wave: int) -> int:
         return self._waves + wave
 
-    def copier(self, mbarrier: int) -> int:
-        if mbarrier not in self._counting and len(self._counting) == MOST_COUNTING:
-            raise TileryError(f"the emulator follows copies through at most {MOST_COUNTING} mbarriers")
-        return 2 * self._waves + self._counting.setdefault(mbarrier, len(self._counting))
+    def copier(self, *channel: Hashable) -> int:
+        if channel not in self._copiers and len(self._copiers) == MOST_COPIERS:
+            raise TileryError(f"the emulator follows at most {MOST_COPIERS} mbarriers that count copies and waves that store")
+        return 2 * self._waves + self._copiers.setdefault(channel, len(self._copiers))

@@ -21,16 +21,14 @@ Releases = dict[Hashable, Lanes]  # what was known to those who last changed eac
 
 
 class Clocks:
-    """Those of one cohort. Without atomics no workgroup can learn of another, so a clock lists only its own waves."""
+    """Those of one cohort. Each lists the waves of the `span` consecutive workgroups that can learn of each other."""
 
-    def __init__(self, first: int, programs: int, waves: int, grid_waves: int | None, engines: int = 0) -> None:
+    def __init__(self, first: int, programs: int, waves: int, span: int, engines: int = 0) -> None:
         """The last `engines` of each program's waves work in the background, and meet nobody at barriers."""
-        self.spans_grid = grid_waves is not None
-        self.known = np.zeros((3, programs, waves, grid_waves or waves), np.int32)
-        starts = (first + np.arange(programs))[:, None] * waves * self.spans_grid
-        self.own = starts + np.arange(waves)
+        self.known = np.zeros((3, programs, waves, span * waves), np.int32)
+        self.own = (first + np.arange(programs))[:, None] % span * waves + np.arange(waves)
         self._meeting = waves - engines
-        self.is_engine = np.arange(grid_waves or waves) % waves >= self._meeting
+        self.is_engine = np.arange(span * waves) % waves >= self._meeting
 
     def end_epoch(self, waves: Lanes, memory: slice) -> None:
         """For the (program, wave) flags given. This alone orders the lanes within each of those waves."""
@@ -48,6 +46,11 @@ class Clocks:
         """Every wave of each of these programs learns what the others know."""
         known = self.known[memory, :, : self._meeting]
         known[:, programs] = known[:, programs].max(2, keepdims=True)
+
+    def meet_across(self, programs: slice) -> None:
+        """The same, between these programs too."""
+        known = self.known[:, programs, : self._meeting]
+        known[...] = known.max((1, 2), keepdims=True)
 
     def acquire(self, program: int, wave: int, released: Lanes | None) -> None:
         if released is not None:

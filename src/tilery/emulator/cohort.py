@@ -54,7 +54,7 @@ class Cohort:
         engines = engine_waves(function)
         listed = self.waves + engines
         self._stamped = listed * self.wave  # threads of each program, as stamps count them
-        self.clocks = Clocks(first, programs, listed, launch.programs * listed if launch.has_atomics else None, engines)
+        self.clocks = Clocks(first, programs, listed, launch.programs if launch.has_atomics else launch.cluster, engines)
         self.arrived = np.zeros((programs, self.waves), bool)  # at the workgroup's barrier
         self.finished = self.arrived.copy()
         self.orders_all = np.ones(programs, bool)  # whether each wave that has arrived asked to order all memory
@@ -64,13 +64,24 @@ class Cohort:
         self._scratch = lazy_zeros(programs * shadowed_scratch(function))
         regions = [self._region(number, area) for number, area in enumerate(launch.areas)]
         shift, length = self.wave.bit_length() - 1, self.clocks.known.shape[-1]
-        grid = Grid(len(regions), first, self._stamped, shift, length, int(self.clocks.spans_grid))
+        grid = Grid(len(regions), first, self._stamped, shift, length)
         self._grid = np.array([*grid, *(word for region in regions for word in region)], np.int64)
         self._report = np.zeros(len(Report._fields), np.int64)
 
     @cached_property
     def background(self) -> Background:
         return Background(self)
+
+    def cluster_of(self, program: int) -> range:
+        first = program - program % self.launch.cluster
+        return range(first, first + self.launch.cluster)
+
+    def require_settled(self) -> None:
+        """Scratch goes with its workgroup, so that must outlast whatever engines and other workgroups do to it."""
+        for (program, whose), (epoch, op) in self.background.visits.items():
+            if self.clocks.known[SCRATCH, program, : self.waves, whose].max() < epoch:
+                what = f"may end while this {op.name} still uses its scratch; no lane of that workgroup waits for it"
+                raise self.finding("race", op, (program, 0), what)
 
     def _region(self, number: int, area: Area) -> Region[int]:
         if number >= self.launch.first_scratch:

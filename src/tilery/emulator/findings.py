@@ -24,7 +24,7 @@ class Engine(Thread):
     """What works in the background: a wave's wgmmas, or with a wave of -1, a workgroup's tensor loads."""
 
     def __str__(self) -> str:
-        return f"workgroup {self.workgroup}, " + ("a tensor_load" if self.wave < 0 else f"wave {self.wave}'s wgmma")
+        return f"workgroup {self.workgroup}, " + ("TMA" if self.wave < 0 else f"wave {self.wave}'s wgmma")
 
 
 class Finding(TileryError):

@@ -19,6 +19,7 @@ from tilery.errors import TileryError
 from tilery.formats import pointer
 from tilery.ir import Function, Op, Value, constant
 from tilery.ir.nodes import Line
+from tilery.ir.nvidia_rules import cluster_size
 
 _NUMBERS = {False: (int, np.integer), True: (int, float, np.integer, np.floating)}
 
@@ -51,6 +52,7 @@ class Launch:
             if op.name == "scratch"
         }
         self.has_atomics = any(op.name == "atomic" for op in function.body.walk())
+        self.cluster = cluster_size(function)
         self.releases: Releases = {}
         self.changes = 0  # counts whatever might end a spin loop
         self.statistics = Statistics()

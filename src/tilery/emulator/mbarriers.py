@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from tilery.emulator.background import Mbarrier
@@ -34,7 +36,7 @@ def init(op: Op, waves: Waves) -> None:
     for place, (address,) in waves.each_lane(op, "an mbarrier's address"):
         cohort.store(op, uniform(address, pointer), uniform(_BYTES, i64), uniform(0, i64), None, _BYTES, place)
         nothing = np.zeros_like(cohort.clocks.known[:, 0, 0])
-        cohort.background.mbarriers[place[0], address] = Mbarrier(op.detail, op.detail, nothing)
+        cohort.background.mbarriers[place[0], address] = Mbarrier(place[0], op.detail, op.detail, nothing)
 
 
 def find(op: Op, cohort: Cohort, place: Place, address: int) -> Mbarrier:
@@ -46,9 +48,18 @@ def find(op: Op, cohort: Cohort, place: Place, address: int) -> Mbarrier:
     return cohort.background.mbarriers[place[0], address]
 
 
-def count(cohort: Cohort, mbarrier: Mbarrier, program: int, wave: int, arrivals: int, bytes: int) -> None:
-    """What a wave or an engine has done so far becomes visible to those who wait for this phase."""
-    np.maximum(mbarrier.gathered, cohort.clocks.release(program, wave), out=mbarrier.gathered)
+def envoy(cohort: Cohort, place: Place, program: int, channel: Hashable) -> int:
+    """The engine that acts for a lane in a workgroup of its cluster, knowing what that lane knows."""
+    engine = cohort.background.copier(channel, place[0] % cohort.launch.cluster)
+    cohort.clocks.acquire(program, engine, cohort.clocks.release(place[0], place[1] // cohort.wave))
+    return engine
+
+
+def count(op: Op, cohort: Cohort, mbarrier: Mbarrier, wave: tuple[int, int], arrivals: int, bytes: int) -> None:
+    """What a program's wave or engine has done so far becomes visible to those who wait for this phase."""
+    released, whose = cohort.clocks.release(*wave), int(cohort.clocks.own[wave])
+    np.maximum(mbarrier.gathered, released, out=mbarrier.gathered)
+    cohort.background.visits[mbarrier.program, whose] = released[SCRATCH, whose], op
     mbarrier.pending -= arrivals
     mbarrier.bytes += bytes
     cohort.launch.changes += 1
@@ -59,15 +70,23 @@ def count(cohort: Cohort, mbarrier: Mbarrier, program: int, wave: int, arrivals:
 
 def arrive(op: Op, waves: Waves) -> None:
     cohort = waves.cohort
-    for place, (address,) in waves.each_lane(op, "an mbarrier's address"):
-        mbarrier, named = find(op, cohort, place, address), cohort.launch.describe(address)
+    for place, (address, *rank) in waves.each_lane(op, "an mbarrier's address"):
+        mbarrier = find(op, cohort, _in_rank(op, cohort, place, *rank) if rank else place, address)
+        named = cohort.launch.describe(address)
         if not mbarrier.pending:
             what = f"arrives at {named}, whose phase has had its {mbarrier.expected} and awaits {mbarrier.bytes} bytes"
             raise cohort.finding("race", op, place, what, address)
         if not mbarrier.seen:
             what = f"arrives at {named} for phase {mbarrier.phase}, but nobody has waited for the one before"
             raise cohort.finding("race", op, place, what, address)
-        count(cohort, mbarrier, place[0], place[1] // cohort.wave, 1, op.detail)
+        count(op, cohort, mbarrier, (place[0], place[1] // cohort.wave), 1, op.detail or 0)
+
+
+def _in_rank(op: Op, cohort: Cohort, place: Place, rank: int) -> Place:
+    if not 0 <= rank < cohort.launch.cluster:
+        raise cohort.finding("out of bounds", op, place, f"names rank {rank} in a cluster of {cohort.launch.cluster}")
+    program = cohort.cluster_of(place[0])[rank]
+    return program, envoy(cohort, place, program, "arrivals") * cohort.wave
 
 
 def wait(op: Op, waves: Waves) -> None:

@@ -32,6 +32,21 @@ def barrier(op: Op, waves: Waves) -> None:
         waves.suspend(early, Wait(op, lambda: cohort.barriers_passed > passed, "waits at a barrier"))
 
 
+def cluster_barrier(op: Op, waves: Waves) -> None:
+    cohort, here = waves.cohort, waves.whole_waves(op, "a cluster's barrier")
+    arrived, passed = cohort.background.in_cluster_barrier, cohort.background.cluster_barriers_passed
+    cohort.clocks.end_epoch(here, _MEMORIES["all"])
+    arrived |= here
+    before = passed.copy()
+    for first in np.flatnonzero(arrived.reshape(-1, op.detail * cohort.waves).all(1)) * op.detail:
+        cohort.clocks.meet_across(programs := slice(first, first + op.detail))
+        arrived[programs] = False
+        passed[programs] += 1
+        cohort.launch.changes += 1
+    if (early := here & arrived).any():
+        waves.suspend(early, Wait(op, lambda: passed > before, "waits at a cluster's barrier"))
+
+
 def exchange(op: Op, waves: Waves) -> None:
     cohort = waves.cohort
     waves.whole_waves(op, "an exchange")

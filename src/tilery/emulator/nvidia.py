@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilery.emulator import copies, mbarriers, wgmma
+from tilery.emulator import copies, mbarriers, meetings, tensors, wgmma
 from tilery.emulator.waves import Mask, Waves
 from tilery.ir import Op
 
@@ -19,9 +19,14 @@ EFFECTS: dict[str, Callable[[Op, Waves], None]] = {
     "copy_async": copies.copy_async,
     "copy_commit": copies.copy_commit,
     "copy_wait": copies.copy_wait,
-    "tensor_load": copies.tensor_load,
+    **dict.fromkeys(("tensor_load", "tensor_multicast"), tensors.load),
+    "tensor_store": tensors.store,
+    "store_commit": tensors.commit,
+    "store_wait": tensors.wait,
+    "cluster_barrier": meetings.cluster_barrier,
+    **dict.fromkeys(("await_previous", "admit_next"), lambda *_: None),  # the emulator runs one kernel at a time
     "mbarrier_init": mbarriers.init,
-    "mbarrier_arrive": mbarriers.arrive,
+    **dict.fromkeys(("mbarrier_arrive", "mbarrier_arrive_at"), mbarriers.arrive),
     "mbarrier_wait": mbarriers.wait,
     "proxy_fence": mbarriers.proxy_fence,
     **dict.fromkeys(("release_registers", "claim_registers"), mbarriers.trade_registers),

@@ -18,6 +18,7 @@ from tilery.emulator.watcher import MOST_THREADS
 from tilery.emulator.waves import Waves
 from tilery.errors import TileryError
 from tilery.ir import Function, verify
+from tilery.ir.nvidia_rules import cluster_size
 
 COHORT_LANES, COHORT_PROGRAMS = 4096, 256  # enough to hide Python's cost, and few enough for the caches
 COHORT_SCRATCH = 1 << 29  # mostly untouched, but it counts against a limit on address space
@@ -41,6 +42,8 @@ def run(
         most = MOST_ATOMIC_WAVES // function.waves
     if isinstance(programs, bool) or not isinstance(programs, int | np.integer) or not 0 <= programs <= most:
         raise TileryError(f"the emulator runs from 0 to {most} programs of this kernel, not {programs!r}")
+    if programs % (size := cluster_size(function)):
+        raise TileryError(f"this kernel runs in clusters of {size} programs, so it cannot run {programs}")
     try:
         launch = Launch(function, arguments, int(programs))
         with np.errstate(all="ignore"), showing_progress(launch, multiply_adds):
@@ -56,7 +59,7 @@ def run(
 def _cohorts(launch: Launch, program: Program) -> Iterator[Cohort]:
     function = launch.function
     fitting = COHORT_SCRATCH // max(shadowed_scratch(function), 1)
-    size = max(1, min(COHORT_PROGRAMS, COHORT_LANES // function.threads, fitting))
+    size = max(1, min(COHORT_PROGRAMS, COHORT_LANES // function.threads, fitting) // launch.cluster) * launch.cluster
     for first in range(0, launch.programs, size):
         cohort = Cohort(launch, first, min(size, launch.programs - first))
         cohort.agents.append(Waves(cohort, program.steps, program.constants | launch.arguments))
@@ -71,7 +74,9 @@ def _schedule(launch: Launch, later: Iterator[Cohort]) -> None:
         moved = [agent.advance() for cohort in running for agent in list(cohort.agents)]
         for cohort in running:
             cohort.agents[:] = (agent for agent in cohort.agents if not agent.is_done)
-            launch.statistics.programs += 0 if cohort.agents else cohort.programs
+            if not cohort.agents:
+                cohort.require_settled()
+                launch.statistics.programs += cohort.programs
         running = [cohort for cohort in running if cohort.agents]
         launch.tick()
         if running and (launch.changes != changes or (any(moved) and not launch.has_atomics)):

@@ -46,7 +46,6 @@ class Grid(NamedTuple, Generic[Word]):
     threads: Word
     wave_shift: Word
     clock_length: Word
-    clocks_span_grid: Word
 
 
 class Fault(IntEnum):
@@ -153,7 +152,7 @@ class _Races:
         grid, self.lane, self.region = lane.grid, lane, region
         self.first_thread = (grid.first_program + lane.program) * grid.threads
         self.thread = self.first_thread + lane.thread
-        self.first_wave = tl.where(grid.clocks_span_grid != 0, 0, self.first_thread >> grid.wave_shift)
+        self.first_wave = (self.first_thread >> grid.wave_shift) // grid.clock_length * grid.clock_length
         wave = lane.program * grid.threads + lane.thread >> grid.wave_shift
         self.clock = region.clocks + 4 * wave * grid.clock_length
         epoch = self._known(self.thread) + 1

@@ -17,6 +17,7 @@ from tilery.emulator.clocks import FENCED, SCRATCH
 from tilery.emulator.cohort import Cohort, Place
 from tilery.emulator.findings import Finding, with_cause
 from tilery.emulator.fragments import holding
+from tilery.emulator.groups import Groups
 from tilery.emulator.mbarriers import require_space, whole_warpgroups
 from tilery.emulator.values import Lanes, dtype_of, uniform, unsigned
 from tilery.emulator.watcher import REGION_SHIFT
@@ -52,31 +53,14 @@ def piece_addresses(descriptor: int, extent: int, k: int, size: int, transposed:
     return swizzled(start + row % 8 * swizzle + row // 8 * stride + along, swizzle)
 
 
-def _read(op: Op, cohort: Cohort, place: Place, pieces: Lanes) -> tuple[Lanes, Lanes | None]:
-    """The engine is ordered after a wave's plain stores only as far as a proxy fence has passed them on."""
-    (program, wave), known = (place[0], place[1] // cohort.wave), cohort.clocks.known
-    engine, first = cohort.background.multiplier(wave), int(pieces.flat[0])
-    areas = cohort.launch.areas[cohort.launch.first_scratch :] or cohort.launch.areas[:1]
-    area = next((each for each in areas if 0 <= first - (each.start - each.origin) < each.size), areas[0])
-    arguments = op, area.origin + pieces.reshape(1, -1, 1), uniform(PIECE, i64), PIECE, PIECE
-    clock, own, groups = known[SCRATCH, program, engine], *_groups(cohort, program, wave)
-    clock[:] = np.where(cohort.clocks.is_engine, known[SCRATCH, program, wave], known[FENCED, program, wave])
-    clock[own] = groups
-    try:
-        return cohort.load(*arguments, (program, engine * cohort.wave))
-    except Finding as error:
-        if error.kind != "race":
-            raise
-        clock[:] = np.maximum(clock, known[SCRATCH, program, wave])
-        cohort.load(*arguments, (program, engine * cohort.wave))  # raises if no fence would have helped
-        raise with_cause(error, "A barrier is not enough: wgmma sees plain stores only after a proxy_fence") from None
+def _groups(cohort: Cohort, program: int, wave: int) -> Groups:
+    return Groups(cohort, program, wave, cohort.background.multiplier(wave))
 
 
-def _groups(cohort: Cohort, program: int, wave: int) -> tuple[int, int]:
-    """A wave's engine's place in the clocks, and how many groups it has been given: each is an epoch."""
-    engine = cohort.background.multiplier(wave)
-    own = int(cohort.clocks.own[program, engine])
-    return own, int(cohort.clocks.known[SCRATCH, program, engine, own])
+def _in_scratch(cohort: Cohort, pieces: Lanes) -> Lanes:
+    """As emulated addresses, in the allocation that holds the first."""
+    first, areas = int(pieces.flat[0]), cohort.launch.areas[cohort.launch.first_scratch :] or cohort.launch.areas[:1]
+    return pieces + next((x for x in areas if 0 <= first - (x.start - x.origin) < x.size), areas[0]).origin
 
 
 def _factor(op: Op, waves: Waves, detail: Wgmma, side: int, program: int, members: list[int]) -> tuple[Lanes, Lanes]:
@@ -93,7 +77,7 @@ def _factor(op: Op, waves: Waves, detail: Wgmma, side: int, program: int, member
         raise cohort.finding("disagreement", op, (program, members[wave] * cohort.wave + lane), what)
     size, extent = instruction.a.format.bytes, (instruction.m, instruction.n)[side]
     pieces = piece_addresses(int(descriptors[0, 0]), extent, instruction.k, size, transposed)
-    data, marked = [_read(op, cohort, (program, wave * cohort.wave), pieces) for wave in members][-1]
+    data, marked = [_groups(cohort, program, wave).read(op, _in_scratch(cohort, pieces)) for wave in members][-1]
 
     def matrix(bytes: Lanes) -> Lanes:
         codes = bytes.view(unsigned(size)).reshape(len(pieces), -1)
@@ -135,7 +119,7 @@ def multiply(op: Op, waves: Waves) -> None:
         part = program, slice(group * WARPGROUP, (group + 1) * WARPGROUP), slice(-1)
         sums[part], marked[part] = _product(op.detail, cohort, a, b, sums[part], marked[part])
         for wave in members:
-            waves.by_wave(sums[..., -1])[program, wave] = _groups(cohort, program, wave)[1] + 1
+            waves.by_wave(sums[..., -1])[program, wave] = _groups(cohort, program, wave).committed + 1
     waves.assign(op.results[0], sums, marked)
     instruction, statistics, issued = op.detail.instruction, cohort.launch.statistics, int(here.sum())
     statistics.matrix_instructions += issued // _WAVES
@@ -168,7 +152,7 @@ def read(op: Op, waves: Waves) -> None:
     cohort, (sums, marked), piece = waves.cohort, waves.held(op.operands[0]), slice(4 * op.detail, 4 * op.detail + 4)
     newest = waves.by_wave(sums[..., -1:] * waves.active()).max(2)
     for program, wave in np.argwhere(newest).tolist():
-        if newest[program, wave] > cohort.clocks.known[SCRATCH, program, wave, _groups(cohort, program, wave)[0]]:
+        if newest[program, wave] > _groups(cohort, program, wave).awaited:
             what = "reads an accumulator that a wgmma may still be writing; commit that wgmma and wait for its group"
             raise cohort.finding("race", op, (program, wave * cohort.wave), what)
     lanes = sums[..., piece].copy().view(dtype_of(op.results[0].type.format))
@@ -181,14 +165,10 @@ def fence(op: Op, waves: Waves) -> None:
 
 
 def commit(op: Op, waves: Waves) -> None:
-    cohort = waves.cohort
     for program, wave in np.argwhere(whole_warpgroups(op, waves)).tolist():
-        own, groups = _groups(cohort, program, wave)
-        cohort.clocks.known[SCRATCH, program, cohort.background.multiplier(wave), own] = groups + 1
+        _groups(waves.cohort, program, wave).commit()
 
 
 def wait(op: Op, waves: Waves, left: int | None = None) -> None:
-    cohort = waves.cohort
     for program, wave in np.argwhere(whole_warpgroups(op, waves)).tolist():
-        (own, groups), clock = _groups(cohort, program, wave), cohort.clocks.known[SCRATCH, program, wave]
-        clock[own] = max(clock[own], groups - (op.detail if left is None else left))
+        _groups(waves.cohort, program, wave).wait(op.detail if left is None else left)

@@ -1,4 +1,4 @@
-"""NVIDIA's own operations: ldmatrix, asynchronous copies, mbarriers, and wgmma without its wait."""
+"""NVIDIA's own operations: ldmatrix, asynchronous copies, mbarriers, clusters, and wgmma without its wait."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ MOST_MBARRIER_COUNT = (1 << 20) - 1
 # The type of an accumulator that wgmma may still be writing, for each format. Only wgmma's operations take these.
 HELD = {each: Format(f"held<{each}>", "opaque", 1) for each in (f32, i32)}
 SUMS = {held: each for each, held in HELD.items()}
+TENSOR_OPERAND = {"tensor_load": 2, "tensor_multicast": 2, "tensor_store": 1}  # its coordinates follow it
 
 
 class TensorMap(NamedTuple):
@@ -29,6 +30,7 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]  # in bytes, for every axis but the first, which is contiguous
     box: tuple[int, ...]  # what one copy moves
     swizzle: int = 0  # 0, or the bytes of a row whose 16-byte pieces change places: 32, 64 or 128
+    start: int = 0  # bytes from the parameter to the tensor
 
     @property
     def box_bytes(self) -> int:
@@ -45,6 +47,7 @@ class TensorMap(NamedTuple):
             "strides that are positive multiples of 16 bytes, below 2^40": all(
                 0 < each < 1 << 40 and each % 16 == 0 for each in self.strides
             ),
+            "a start that is a multiple of 16 bytes, from 0 up": self.start >= 0 and self.start % 16 == 0,
             "rows that do not overlap": all(each >= self.shape[0] * self.format.bytes for each in self.strides[:1]),
             "a box of 1 to 256 elements each way": all(0 < each <= 256 for each in self.box),
             "a box whose rows are a multiple of 16 bytes": row % 16 == 0,
@@ -103,11 +106,16 @@ def _copy_async(types: Types, size: int) -> None:
     _need(type(size) is int and size in (4, 8, 16), "a size of 4, 8 or 16 bytes")
 
 
-def _tensor_load(types: Types, map: TensorMap) -> None:
-    _need(isinstance(map, TensorMap) and _kinds(map) == [Format, tuple, tuple, tuple, int], "a TensorMap of tuples")
-    _need(set(_kinds(map.shape + map.strides + map.box)) <= {int}, "a TensorMap of ints that are known while tracing")
-    _need(not map.obstacle(), map.obstacle())
-    _need(list(types) == [_POINTER] * 3 + [_INDEX] * len(map.shape), "three pointers, and an i64 for each axis")
+def _moves_box(pointers: int) -> Callable[[Types, Any], None]:
+    def rule(types: Types, map: TensorMap) -> None:
+        kinds = [Format, tuple, tuple, tuple, int, int]
+        _need(isinstance(map, TensorMap) and _kinds(map) == kinds, "a TensorMap of tuples")
+        _need(set(_kinds(map.shape + map.strides + map.box)) <= {int}, "a TensorMap of ints, known while tracing")
+        _need(not map.obstacle(), map.obstacle())
+        wanted = [_POINTER] * pointers + [_INDEX] * len(map.shape)
+        _need(list(types) == wanted, f"{pointers} pointers, and an i64 for each axis")
+
+    return rule
 
 
 def _wgmma_hold(types: Types, _: None) -> Type:
@@ -154,8 +162,16 @@ _BY_FEATURE: dict[str, dict[str, Callable[[Types, Any], Type | None]]] = {
         "mbarrier_arrive": _effect(_POINTER, detail=range(MOST_MBARRIER_COUNT + 1), what="a number of bytes"),
         "mbarrier_wait": _effect(_POINTER, Type(boolean)),  # for the end of the odd phase, or of the even one
         # To scratch, counted by an mbarrier, from the box of a parameter's tensor that starts at these coordinates.
-        "tensor_load": _tensor_load,
-        "proxy_fence": _effect(),  # lets wgmma see plain stores to scratch
+        "tensor_load": _moves_box(3),
+        "tensor_multicast": _moves_box(3),  # the same, to each workgroup of the cluster
+        "tensor_store": _moves_box(2),  # from scratch, to a box of a parameter's tensor
+        "store_commit": _effect(),
+        "store_wait": _effect(detail=range(8), what="a number of groups"),  # until the others have left scratch
+        "proxy_fence": _effect(),  # lets wgmma and tensor_store see plain stores to scratch
+        "cluster_barrier": _effect(detail=range(2, 9), what="a number of workgroups"),
+        "mbarrier_arrive_at": _effect(_POINTER, _INDEX),  # in the cluster's workgroup of that rank
+        "await_previous": _effect(),  # the kernel before it in the stream, which this one may have overtaken
+        "admit_next": _effect(),
     },
     "sm_90a": {
         "wgmma_hold": _wgmma_hold,
@@ -179,8 +195,12 @@ def verify_nvidia(function: Function, op: Op) -> None:
         raise TileryError(f"{op.name} exists only on {chips}, not on {target.name}")
     if feature == "sm_90a" and function.threads % WARPGROUP:
         raise TileryError(f"{op.name} takes whole warpgroups, so trace the kernel with a multiple of 4 waves")
-    if op.name == "tensor_load" and op.operands[2] not in function.body.params:
-        raise TileryError("tensor_load reads a kernel's parameter as it was passed; move the coordinates instead")
+    if op.name in TENSOR_OPERAND and op.operands[TENSOR_OPERAND[op.name]] not in function.body.params:
+        raise TileryError(f"{op.name} takes a kernel's parameter as it was passed; move the coordinates instead")
+    if op.name in ("tensor_multicast", "mbarrier_arrive_at") and cluster_size(function) == 1:
+        raise TileryError(f"{op.name} needs a cluster, and a kernel has one only if it has a cluster_barrier")
+    if op.name == "cluster_barrier" and op.detail != (size := cluster_size(function)):
+        raise TileryError(f"a kernel's clusters have one size, but its barriers say {size} and {op.detail}")
     if op.name.endswith("_registers"):
         first = first_registers(function)
         if op.detail > first if op.name == "release_registers" else op.detail < first:
@@ -192,7 +212,12 @@ def first_registers(function: Function) -> int:
     return min(function.target.register_file_bytes // 4 // function.threads, function.target.registers) // 8 * 8
 
 
+def cluster_size(function: Function) -> int:
+    return next((op.detail for op in function.body.walk() if op.name == "cluster_barrier"), 1)
+
+
 def tensor_maps(function: Function) -> list[tuple[int, TensorMap]]:
     """The maps that a launch passes after the kernel's own parameters, each with the parameter that it describes."""
-    loads = (op for op in function.body.walk() if op.name == "tensor_load")
-    return list(dict.fromkeys((function.body.params.index(op.operands[2]), op.detail) for op in loads))
+    moves = (op for op in function.body.walk() if op.name in TENSOR_OPERAND)
+    found = ((function.body.params.index(op.operands[TENSOR_OPERAND[op.name]]), op.detail) for op in moves)
+    return list(dict.fromkeys(found))

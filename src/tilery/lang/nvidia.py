@@ -13,9 +13,10 @@ from tilery.lang.tile import Index, Tile, scalar, wrap
 from tilery.layout import Layout
 
 __all__ = [
-    "TensorMap", "claim_registers", "copy_async", "copy_commit", "copy_wait", "descriptor", "fma_pairs",
-    "load_matrices", "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "proxy_fence", "release_registers",
-    "stop", "tensor_load", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_read", "wgmma_wait", "wgmma_zeros",
+    "TensorMap", "admit_next", "await_previous", "claim_registers", "cluster_barrier", "copy_async", "copy_commit",
+    "copy_wait", "descriptor", "fma_pairs", "load_matrices", "mbarrier_arrive", "mbarrier_arrive_at", "mbarrier_init",
+    "mbarrier_wait", "proxy_fence", "release_registers", "stop", "store_commit", "store_wait", "tensor_load",
+    "tensor_store", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_read", "wgmma_wait", "wgmma_zeros",
 ]  # fmt: skip
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
@@ -68,15 +69,59 @@ def mbarrier_wait(mbarrier: Tile, odd: Tile | bool) -> None:
     builder().effect("mbarrier_wait", mbarrier.value, scalar(odd, boolean).value)
 
 
-def tensor_load(to: Tile, mbarrier: Tile, tensor: Tile, map: TensorMap, *corner: Index) -> None:
-    """TMA: start copying one box of the parameter `tensor` to scratch, with zeros for what is outside the tensor."""
-    coordinates = (scalar(each).value for each in corner)
-    builder().effect("tensor_load", to.value, mbarrier.value, tensor.value, *coordinates, detail=map)
+def mbarrier_arrive_at(mbarrier: Tile, rank: Index) -> None:
+    """Arrive at the mbarrier that has this address in one of the cluster's workgroups, which must not end first."""
+    builder().effect("mbarrier_arrive_at", mbarrier.value, scalar(rank).value)
+
+
+def tensor_load(to: Tile, mbarrier: Tile, tensor: Tile, map: TensorMap, *corner: Index, multicast: bool = False) -> None:
+    """TMA: start copying one box of the parameter `tensor` to scratch, with zeros for what is outside the tensor.
+
+    With `multicast`, each workgroup of the cluster gets it at the same address, counted by its own mbarrier.
+    """
+    name, coordinates = "tensor_multicast" if multicast else "tensor_load", (scalar(each).value for each in corner)
+    builder().effect(name, to.value, mbarrier.value, tensor.value, *coordinates, detail=map)
+
+
+def tensor_store(source: Tile, tensor: Tile, map: TensorMap, *corner: Index) -> None:
+    """TMA: start copying one box from scratch to the parameter `tensor`, but for what is outside the tensor."""
+    builder().effect("tensor_store", source.value, tensor.value, *(scalar(each).value for each in corner), detail=map)
+
+
+def store_commit() -> None:
+    """Make a group of the tensor stores that this lane has started since the last."""
+    builder().effect("store_commit")
+
+
+def store_wait(groups: int = 0) -> None:
+    """Wait until all but this lane's newest `groups` have been read from scratch. The workgroup must not end first."""
+    builder().effect("store_wait", detail=groups)
 
 
 def proxy_fence() -> None:
-    """Let wgmma see the plain stores to scratch that are ordered before this."""
+    """Let wgmma and tensor_store see the plain stores to scratch that are ordered before this."""
     builder().effect("proxy_fence")
+
+
+def cluster_barrier(workgroups: int) -> None:
+    """A barrier for so many consecutive workgroups. A kernel that has one is launched in clusters of that size.
+
+    A workgroup's rank in its cluster is `program_id() % workgroups`.
+    """
+    builder().effect("cluster_barrier", detail=workgroups)
+
+
+def await_previous() -> None:
+    """Wait for the stream's earlier work. A kernel that has this may start before that work has ended.
+
+    So until then it must write no global memory, and read only what no kernel changes.
+    """
+    builder().effect("await_previous")
+
+
+def admit_next() -> None:
+    """Once every workgroup has run this or ended, the stream's next kernel may start, if it has `await_previous`."""
+    builder().effect("admit_next")
 
 
 def descriptor(start: Tile, leading: int, stride: int, swizzle: int = 0) -> Tile:

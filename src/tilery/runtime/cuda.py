@@ -1,12 +1,11 @@
-"""Loading and launching PTX through cuda-bindings. This has run only against a stand-in for NVIDIA's driver."""
+"""Loading and launching PTX through cuda-bindings."""
 
 from __future__ import annotations
 
 import ctypes
 import json
 from collections.abc import Callable, Sequence
-from copy import copy
-from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from ctypes import c_int, c_uint, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -16,11 +15,12 @@ from tilery.catalog import Target, named_target
 from tilery.errors import TileryError, missing_extra
 from tilery.formats import tf32
 from tilery.ir import Function
-from tilery.ir.nvidia_rules import TensorMap, tensor_maps
+from tilery.ir.nvidia_rules import TensorMap, cluster_size, tensor_maps
 
+Encoder = Callable[[int, int], None]
 _HEADING = b"// launch "
 _MAP_BYTES, _LOG_BYTES = 128, 4096
-_MAPS_SINCE = 12000  # as CUDA numbers its versions
+_OLDEST_DRIVER = 12000  # as CUDA numbers its versions
 _OLDEST, _PORTABLE = 75, "sm_89"  # the newest target whose PTX every later chip runs, within its shared memory
 _ADVICE = {
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "this kernel's instructions need a newer driver",
@@ -53,6 +53,12 @@ def _call(name: str, *arguments: Any) -> Any:
     return _checked(name, getattr(_driver(), name)(*arguments))
 
 
+@cache
+def _direct(name: str, *types: Any) -> Any:
+    """The driver's own function, without cuda-bindings' conversions."""
+    return ctypes.CFUNCTYPE(c_int, *types)(int(_call("cuGetProcAddress", name.encode(), _OLDEST_DRIVER, 0)))
+
+
 def target_for(major: int, minor: int) -> Target:
     """A chip that is not listed cannot run another's `a` features, so it gets plain PTX."""
     version = 10 * major + minor
@@ -77,6 +83,7 @@ class _Map(NamedTuple):
     strides: list[int]
     box: list[int]
     swizzle: str
+    start: int
     span: int  # bytes
 
     @staticmethod
@@ -86,28 +93,30 @@ class _Map(NamedTuple):
         swizzle = f"{map.swizzle}B" if map.swizzle else "NONE"
         steps = zip(map.shape, (map.format.bytes, *map.strides), strict=True)
         span = map.format.bytes + sum((size - 1) * step for size, step in steps)
-        return _Map(parameter, type, list(map.shape), list(map.strides), list(map.box), swizzle, span)
+        return _Map(parameter, type, list(map.shape), list(map.strides), list(map.box), swizzle, map.start, span)
 
 
 def image(function: Function) -> bytes:
     """PTX, under a comment that says how to launch it. The driver compiles it, so no ptxas is needed."""
+    names = {op.name for op in function.body.walk()}
     launch = {
         "scratch": codegen.launch_scratch(function),
-        "persistent": any(op.name == "programs" for op in function.body.walk()),
+        "persistent": "programs" in names,
+        "cluster": cluster_size(function),
+        "overtakes": "await_previous" in names,
         "maps": [_Map.of(*each) for each in tensor_maps(function)],
     }
     ptx = codegen.to_assembly(codegen.to_llvm(function), function.target)
     return _HEADING + f"{json.dumps(launch)}\n{ptx}".encode()
 
 
-def _encoder(map: _Map) -> Callable[[int, int], None]:
+def _encoder(map: _Map) -> Encoder:
     """A function that writes the map at one address, for a tensor at another.
 
     The driver wants a map aligned to 64 bytes. Those that cuda-bindings makes are not, so this goes around it.
     """
     driver, rank = _driver(), len(map.shape)
-    prototype = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
-    function = prototype(int(_call("cuGetProcAddress", b"cuTensorMapEncodeTiled", _MAPS_SINCE, 0)))
+    function = _direct("cuTensorMapEncodeTiled", c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4)
     type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{map.type}")
     rest = (
         *((c_uint64 * rank)(*each) for each in (map.shape, map.strides)),
@@ -121,30 +130,38 @@ def _encoder(map: _Map) -> Callable[[int, int], None]:
     wrong_bit = (map.span < 1 << 17 and version() <= 13010) << 21
 
     def encode(to: int, tensor: int) -> None:
-        _checked("cuTensorMapEncodeTiled", [driver.CUresult(function(to, type, rank, tensor, *rest))])
+        _checked("cuTensorMapEncodeTiled", [driver.CUresult(function(to, type, rank, tensor + map.start, *rest))])
         c_uint64.from_address(to + 8).value &= ~wrong_bit
 
     return encode
 
 
-def _parameters_for(maps: list[_Map]) -> Callable[[tuple[int, ...]], tuple[int, object]]:
-    encoders = [(each.parameter, _encoder(each)) for each in maps]
+def _lay_out(encoders: list[tuple[int, Encoder]], arguments: Sequence[int]) -> Any:
+    """The parameters' pointers, which own what they point to."""
+    words = b"".join(each.to_bytes(8, "little", signed=each < 0) for each in arguments)
+    values = ctypes.create_string_buffer((len(encoders) + 1) * _MAP_BYTES + len(words))
+    first = rest = -(-ctypes.addressof(values) // _MAP_BYTES) * _MAP_BYTES
+    for parameter, encode in encoders:
+        encode(rest, arguments[parameter])
+        rest += _MAP_BYTES
+    ctypes.memmove(rest, words, len(words))
+    places = *range(rest, rest + len(words), 8), *range(first, rest, _MAP_BYTES)
+    pointers: Any = (c_void_p * len(places))(*places)
+    pointers.values = values
+    return pointers
 
-    @lru_cache(maxsize=256)
-    def lay_out(arguments: tuple[int, ...]) -> tuple[int, object]:
-        """The address of the parameters' pointers, and its owner. It never changes, so threads share it."""
-        words = b"".join(each.to_bytes(8, "little", signed=each < 0) for each in arguments)
-        values = ctypes.create_string_buffer((len(maps) + 1) * _MAP_BYTES + len(words))
-        first = rest = -(-ctypes.addressof(values) // _MAP_BYTES) * _MAP_BYTES
-        for parameter, encode in encoders:
-            encode(rest, arguments[parameter])
-            rest += _MAP_BYTES
-        ctypes.memmove(rest, words, len(words))
-        places = *range(rest, rest + len(words), 8), *range(first, rest, _MAP_BYTES)
-        pointers = (c_void_p * len(places))(*places)
-        return ctypes.addressof(pointers), (pointers, values)
 
-    return lay_out
+class _Config(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3), ("block", c_uint * 3), ("scratch", c_uint), ("stream", c_void_p),
+        ("attributes", c_void_p), ("count", c_uint),
+    )  # fmt: skip
+
+
+# A CUlaunchAttribute, PROGRAMMATIC_STREAM_SERIALIZATION: the kernel may start before the one before it has ended.
+_OVERTAKING = (c_uint64 * 9)(6, 1)
 
 
 class Kernel:
@@ -154,23 +171,14 @@ class Kernel:
         driver, launch = _driver(), json.loads(code.partition(b"\n")[0].removeprefix(_HEADING))
         device = _call("cuDeviceGet", ordinal)
         self._context = _call("cuDevicePrimaryCtxRetain", device)
-        self._scratch, self._most_programs = launch["scratch"], 1 << 31
+        self._scratch, self._overtakes, self._most_programs = launch["scratch"], launch["overtakes"], 1 << 31
         if launch["persistent"]:
             count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-            self._most_programs = _call("cuDeviceGetAttribute", count, device)
-        self._parameters = _parameters_for([_Map(*each) for each in launch["maps"]])
+            self._most_programs = max(_call("cuDeviceGetAttribute", count, device) // launch["cluster"], 1) * launch["cluster"]
+        self._maps = [_Map(*each) for each in launch["maps"]]
         self._function = self._in_context(partial(self._load, code, name))
 
-    def with_maps(self, maps: Sequence[tuple[int, TensorMap]]) -> Kernel:
-        """The same code, for tensors of other shapes."""
-        other = copy(self)
-        other._parameters = _parameters_for([_Map.of(*each) for each in maps])
-        return other
-
     def _in_context(self, work: Callable[[], Any]) -> Any:
-        """A thread that has not yet used CUDA has no current context."""
-        if int(_call("cuCtxGetCurrent")) == int(self._context):
-            return work()
         _call("cuCtxPushCurrent", self._context)
         try:
             return work()
@@ -188,12 +196,26 @@ class Kernel:
             _call("cuFuncSetAttribute", function, most, self._scratch)
         return function
 
-    def launch(self, programs: int, threads: int, stream: int, arguments: Sequence[int]) -> None:
-        """The driver copies the parameters, tensor maps included, so a graph can capture this."""
+    def launcher(self, programs: int, threads: int, maps: Sequence[tuple[int, TensorMap]] = ()) -> Callable[..., None]:
+        """A function of a stream and the arguments. Any `maps` replace the kernel's own, for tensors of other shapes.
 
-        def work() -> None:
-            parameters, _owner = self._parameters(tuple(arguments))
-            grid = min(programs, self._most_programs), 1, 1
-            _call("cuLaunchKernel", self._function, *grid, threads, 1, 1, self._scratch, stream, parameters, 0)
+        The driver copies the parameters, tensor maps included, so a graph can capture a launch.
+        """
+        encoders = [(each.parameter, _encoder(each)) for each in [_Map.of(*each) for each in maps] or self._maps]
+        shape = (min(programs, self._most_programs), 1, 1), (threads, 1, 1), self._scratch
+        start, current = _direct("cuLaunchKernelEx", *[c_void_p] * 4), _driver().cuCtxGetCurrent
+        function, context = int(self._function), int(self._context)
 
-        self._in_context(work)
+        @lru_cache(maxsize=1024)
+        def prepared(stream: int, *arguments: int) -> tuple[Any, ...]:
+            """These never change, so threads share them."""
+            config = _Config(*shape, stream, ctypes.addressof(_OVERTAKING), self._overtakes)
+            return ctypes.byref(config), function, _lay_out(encoders, arguments), None
+
+        def launch(*given: int) -> None:
+            if int(_checked("cuCtxGetCurrent", current())) != context:  # a thread may have another, or none
+                self._in_context(partial(launch, *given))
+            elif code := start(*prepared(*given)):
+                _checked("cuLaunchKernelEx", [_driver().CUresult(code)])
+
+        return launch

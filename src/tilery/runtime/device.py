@@ -29,6 +29,7 @@ class Device:
             raise missing_extra("PyTorch, which holds results on a GPU,", "torch") from None
         except (AssertionError, RuntimeError) as error:
             raise TileryError(f"PyTorch cannot use GPU {index} ({error}); install its CUDA or ROCm build") from None
+        self.index = index
         self.place, self._is_amd = self._torch.device("cuda", index), bool(self._torch.version.hip)
         if not self._is_amd:
             self.target = cuda.target_for(properties.major, properties.minor)
@@ -45,6 +46,13 @@ class Device:
         """A context in which this is the current device."""
         return self._torch.cuda.device(self.place)
 
+    def is_current(self) -> bool:
+        return bool(self._torch._C._cuda_getDevice() == self.index)
+
+    def stream_handle(self) -> int:
+        """That of `stream`, by the quick way that PyTorch's own compiler takes."""
+        return self._torch._C._cuda_getCurrentRawStream(self.index)  # type: ignore[no-any-return]
+
     def stream(self) -> Any:
         """Asked at each launch, since the caller may have changed it."""
         return self._torch.cuda.current_stream(self.place)
@@ -58,7 +66,7 @@ class Device:
 
     def empty(self, shape: tuple[int, ...], format: Format) -> Any:
         try:
-            return self._torch.empty(shape, dtype=getattr(self._torch, format.dtype), device=self.place)
+            return self._torch.empty(size=shape, dtype=getattr(self._torch, format.dtype), device=self.place)
         except RuntimeError as error:
             raise TileryError(f"{shape} elements cannot be allocated on {self.place}: {error}") from None
 
@@ -68,17 +76,17 @@ class Device:
 
     def borrow(self, array: Any, name: str) -> tuple[tuple[Any, ...], int, object]:
         """Another library's array. Its producer orders its own work on it before the current stream's."""
-        stream = self.stream().cuda_stream
+        stream = self.stream_handle()
         if self._is_amd:
-            return dlpack.inspect(array, name, (dlpack.ROCM, self.place.index), stream)
-        return dlpack.inspect(array, name, (dlpack.CUDA, self.place.index), stream or dlpack.CUDA_DEFAULT_STREAM)
+            return dlpack.inspect(array, name, (dlpack.ROCM, self.index), stream)
+        return dlpack.inspect(array, name, (dlpack.CUDA, self.index), stream or dlpack.CUDA_DEFAULT_STREAM)
 
     def code(self, function: Function) -> bytes:
         """What `load` takes."""
         return codegen.to_binary(codegen.to_llvm(function), self.target) if self._is_amd else cuda.image(function)
 
     def load(self, code: bytes, name: str) -> hip.Kernel | cuda.Kernel:
-        return hip.Kernel(code, name) if self._is_amd else cuda.Kernel(code, name, self.place.index)
+        return hip.Kernel(code, name) if self._is_amd else cuda.Kernel(code, name, self.index)
 
 
 device_at = cache(Device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from functools import cache
 from typing import Any
@@ -54,9 +54,14 @@ class Kernel:
         _call("hipModuleLoadData", byref(self._module), code)
         _call("hipModuleGetFunction", byref(self._function), self._module, name.encode())
 
-    def launch(self, programs: int, threads: int, stream: int, arguments: Sequence[int]) -> None:
-        """Each argument gets 8 little-endian bytes, of which HIP reads as many as the code object says."""
-        values = (ctypes.c_uint64 * len(arguments))(*arguments)
-        first = ctypes.addressof(values)
-        pointers = (c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
-        _call("hipModuleLaunchKernel", self._function, programs, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+    def launcher(self, programs: int, threads: int) -> Callable[..., None]:
+        """A function of a stream and the arguments."""
+
+        def launch(stream: int, *arguments: int) -> None:
+            # Each argument gets 8 little-endian bytes, of which HIP reads as many as the code object says.
+            values = (ctypes.c_uint64 * len(arguments))(*arguments)
+            first = ctypes.addressof(values)
+            pointers = (c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+            _call("hipModuleLaunchKernel", self._function, programs, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+
+        return launch

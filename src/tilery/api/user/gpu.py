@@ -43,12 +43,8 @@ class Gpu(Place):
             raise TileryError(f"{launch.programs} programs have more than the 2^32 threads of one launch on AMD")
         for instruction in launch.kernel.instructions:
             vouch_for(device, instruction)
-        kernel = _loaded(device, launch.kernel.code)
-
-        def run(*addresses: int) -> None:
-            kernel.launch(launch.programs, function.threads, device.stream().cuda_stream, (*addresses, *launch.words))
-
-        return run
+        start = _loaded(device, launch.kernel.code).launcher(launch.programs, function.threads)
+        return lambda *addresses: start(device.stream_handle(), *addresses, *launch.words)
 
 
 @lru_cache(maxsize=1024)

@@ -61,7 +61,7 @@ def _alternating(count: int) -> list[int]:
 def _values(stored: tl.Tile, element: Format, to: Format) -> tl.Tile:
     if element.bits == 4 and to.bits == 16 and tl.target().architecture == "amd":
         return _looked_up(stored, element, to)
-    if pairs.can_decode(element, to) and stored.shape[0] % 2 == 0:
+    if pairs.can_decode(element, to, tl.target()) and stored.shape[0] % 2 == 0:
         return pairs.decoded(recast(recast(stored, tl.u8).to(tl.u16), tl.u32), element, to, 1)
     if to is tf32:
         return _rounded_to_tf32(codes.decode(stored, element, f32))

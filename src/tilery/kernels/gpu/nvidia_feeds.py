@@ -147,7 +147,7 @@ class CopiedFeed:
 
     def _values(self, run: tl.Tile) -> tl.Tile:
         side, other = self.side, self.tiling.engine.sides[1 - self.axis]
-        if side.pitch < other.pitch and can_decode(side.stored.element, side.format):
+        if side.pitch < other.pitch and can_decode(side.stored.element, side.format, tl.target()):
             return decoded(run, side.stored.element, side.format, 16 // side.pitch)
         if side.pitch < other.pitch:
             return in_decoded_order(converted(run, side, is_packed=True), side.pitch)

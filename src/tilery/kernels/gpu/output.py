@@ -18,7 +18,7 @@ from tilery.kernels.gpu import words
 from tilery.kernels.gpu.order import Edges, Pointers, Task, at_batch
 from tilery.kernels.gpu.plan import Plan, planes_of
 from tilery.kernels.gpu.scales import plane
-from tilery.kernels.problem import Matrix, Problem
+from tilery.kernels.problem import Problem
 
 
 def write_sums(plan: Plan, task: Task, sums: tl.Tile, scratch: tl.Tile) -> None:
@@ -87,7 +87,7 @@ def _row_of_tiles(plan: Plan, sums: tl.Tile, row: int) -> tl.Tile:
     return tl.Tile(tl.Layout((tiling.engine.a.rows, tiling.wave_shape[1]), dims), values)
 
 
-def _with_whole_scales(problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile) -> tl.Tile:
+def with_whole_scales(problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile) -> tl.Tile:
     """The sums from row i and column j, times the scales that serve a whole row of A or column of B."""
     for name, planes, first in zip("ab", planes_of(problem), (i, j), strict=True):
         for number, level in enumerate(planes.format.scales if planes else ()):
@@ -98,18 +98,17 @@ def _with_whole_scales(problem: Problem, total: tl.Tile, pointers: Pointers, i: 
     return total
 
 
-def store_finished(
-    problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile, edges: Edges | None = None
-) -> None:
-    """With `edges`, what lies past them is masked off."""
-    shape, masked = edges or problem[:2], edges is not None
+def view_of(problem: Problem, name: str, pointers: Pointers, edges: Edges) -> tl.View:
+    """The result, or the bias."""
+    matrix = problem.matrices[name]
+    strides = matrix.row, matrix.column
+    apart = strides[: 1 if matrix.column == matrix.format.bytes else 2]
+    alignment = gcd(matrix.alignment, words.WIDEST, *apart, *matrix.batch)
+    return tl.View(pointers[name], matrix.format, edges, strides, alignment=alignment)
 
-    def view(name: str, matrix: Matrix) -> tl.View:
-        strides = matrix.row, matrix.column
-        apart = strides[: 1 if matrix.column == matrix.format.bytes else 2]
-        alignment = gcd(matrix.alignment, words.WIDEST, *apart, *matrix.batch)
-        return tl.View(pointers[name], matrix.format, shape, strides, alignment=alignment)[i:, j:]
 
-    total = _with_whole_scales(problem, total, pointers, i, j)
-    bias = tl.load(view("bias", problem.bias), total.layout, masked) if problem.bias else None
-    tl.store(view("out", problem.out), finish(total, bias, problem.activation, problem.out.format), masked)
+def store_finished(problem: Problem, total: tl.Tile, pointers: Pointers, i: tl.Tile, j: tl.Tile) -> None:
+    total = with_whole_scales(problem, total, pointers, i, j)
+    bias = tl.load(view_of(problem, "bias", pointers, problem[:2])[i:, j:], total.layout) if problem.bias else None
+    result = finish(total, bias, problem.activation, problem.out.format)
+    tl.store(view_of(problem, "out", pointers, problem[:2])[i:, j:], result)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 
 from tilery import lang as tl
+from tilery.catalog import Target
 from tilery.formats import Format
 from tilery.kernels.gpu.words import cut, join, pick, recast, vector
 
@@ -22,8 +23,8 @@ def in_decoded_order(values: tl.Tile, bits: int) -> tl.Tile:
     return recast(pick([halves], [start + half * apart for start in starts for half in (0, 1)]), tl.u32)
 
 
-def can_decode(element: Format, to: Format) -> bool:
-    if "sm_80" not in tl.target().features or to.bits != 16 or element.bits > 8:
+def can_decode(element: Format, to: Format, target: Target) -> bool:
+    if "sm_80" not in target.features or to.bits != 16 or element.bits > 8:
         return False
     if element.is_integer:
         return element.bits <= to.mantissa + (element.kind == "signed")

@@ -50,6 +50,10 @@ class Plan(NamedTuple):
         return self.tiling.threads
 
     @property
+    def maps(self) -> tuple[()]:
+        return ()
+
+    @property
     def planes(self) -> tuple[Planes | None, ...]:
         return planes_of(self.problem)
 
@@ -91,6 +95,8 @@ def planes_of(problem: Problem) -> tuple[Planes | None, ...]:
 
 def plan(problem: Problem, target: Target, schedule: GpuSchedule | None = None) -> Plan:
     schedule = schedule or GpuSchedule()
+    if schedule.cluster:
+        raise TileryError("a schedule has a cluster only on sm_90, beside an instruction that is a wgmma")
     if not schedule.counts and not schedule.instruction and _is_few_rows(problem, target):
         # As the instruction's A, each weight meets half as much padding, and half as many scales are decoded.
         turned = _plan(problem.T, target, schedule)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from tilery.errors import TileryError
 
-_MOST = {"stages": 8, "split_k": 64}
+_MOST = {"stages": 8, "split_k": 64, "cluster": 2}
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class GpuSchedule:
     tiles_k: int | None = None
     stages: int | None = None  # buffers in shared memory; one more slice of K is on its way, in registers
     split_k: int | None = None  # workgroups along K, if it has that many slices; a second launch adds their sums
+    cluster: int | None = None  # workgroups that share the loads of one operand, with wgmma
 
     def __post_init__(self) -> None:
         if not isinstance(self.instruction, str | None):

@@ -1,1 +1,1 @@
-"""The warp-specialised matmul for NVIDIA's Hopper: TMA, mbarriers and wgmma."""
+"""Matmuls for NVIDIA's Hopper, fed through TMA: one on wgmma, and one that streams weights past a few rows."""

@@ -1,56 +1,100 @@
-"""The Hopper kernel's epilogue.
+"""The wgmma kernel's epilogue.
 
-An accumulator gives each lane pairs of columns, which would make narrow stores. So each wave passes
-its 16 rows through scratch, 128 bytes of each at a time, and reads them back as whole vectors. That
-also makes the epilogue a loop, whose activation is compiled once for a few elements.
+Each wave finishes its 16 rows in pieces 128 bytes wide, and leaves each in scratch for TMA to store.
+So the wave is at its next tile while the last one drains, and TMA sees to the result's edges.
 """
 
 from __future__ import annotations
 
-from tilery import lang as tl
-from tilery.kernels.gpu.order import Pointers
-from tilery.kernels.gpu.output import store_finished
-from tilery.kernels.hopper.recipe import ROW_BYTES, STAGING_BYTES, Recipe
+from collections.abc import Iterator
 
-_ROWS = 16
+from tilery import lang as tl
+from tilery.kernels.epilogue import finish, is_long
+from tilery.kernels.gpu import words
+from tilery.kernels.gpu.order import Pointers, at_indices
+from tilery.kernels.gpu.output import view_of, with_whole_scales
+from tilery.kernels.hopper.recipe import BUFFER_BYTES, WAVE_ROWS, Recipe
+from tilery.kernels.hopper.tensors import ATOM_BYTES, ROW_BYTES, Mapped, swizzled
 
 
 class Output:
-    def __init__(self, recipe: Recipe, m: tl.Index) -> None:
-        self.recipe, self.m, problem = recipe, m, recipe.problem
-        # With nothing else to do, rounding first halves the traffic.
-        is_plain = not (problem.bias or problem.activation or problem.a.coding or problem.b.coding)
-        self.staged = problem.out.format if is_plain and problem.out.format.bytes == 2 else recipe.instruction.c.format
-        self.width, run = ROW_BYTES // self.staged.bytes, 16 // self.staged.bytes
-        self.pitch = ROW_BYTES + 8 * self.staged.bytes  # so that the rows written together fall in other banks
-        self.layout = tl.Layout.of((4, self.width), lane=[(8, 1, run), (4, 0, 1)], element=[(run, 1, 1)])
-        self.memory = tl.scratch(4 * recipe.consumers * STAGING_BYTES)
+    def __init__(self, recipe: Recipe, pointers: Pointers, m: tl.Index, wave: tl.Tile) -> None:
+        self.recipe, self.pointers, self.edges = recipe, pointers, (m, recipe.problem.n)
+        self.width, self.lane = ROW_BYTES // recipe.problem.out.format.bytes, tl.lane_id() % 32
+        if recipe.out:
+            own = recipe.buffers * BUFFER_BYTES
+            self.memory = tl.scratch(4 * recipe.consumers * own, alignment=ATOM_BYTES) + wave * own
+            self.buffer = tl.Variable(0)
 
-    def write(self, sums: tl.Tile, wave: tl.Tile, pointers: Pointers, row: tl.Tile, column: tl.Tile) -> None:
-        problem, shape, strides = self.recipe.problem, (_ROWS, self.width), (self.pitch, self.staged.bytes)
-        staging = tl.View(self.memory + wave * STAGING_BYTES, self.staged, shape, strides, alignment=16)
-        for at in tl.range(0, tl.minimum(problem.n - column, self.recipe.columns), self.width):
-            for start in range(0, self.recipe.columns, self.width):
-                with tl.when(at == start):
-                    tl.store(staging, _columns(sums, start, self.width).to(self.staged))
-            tl.barrier("wave", "scratch")
-            self._drain(staging, pointers, row, column + at)
-            tl.barrier("wave", "scratch")
+    def write(self, sums: tl.Tile, indices: list[tl.Tile], row: tl.Tile, first: tl.Tile) -> None:
+        problem = self.recipe.problem
+        pointers = at_indices(problem, self.pointers, indices)
+        for total, column in self._pieces(sums, row, first):
+            total, bias = with_whole_scales(problem, total, pointers, row, column), None
+            if problem.bias:
+                loaded = tl.Variable(tl.full(total.layout, 0, problem.bias.format))
+                for masked in self._masks(row, column):
+                    place = view_of(problem, "bias", pointers, self.edges)[row:, column:]
+                    loaded.value = tl.load(place, total.layout, masked)
+                bias = loaded.value
+            result = finish(total, bias, problem.activation, problem.out.format)
+            if out := self.recipe.out:
+                self._send(result, out, out.corner(column, row, indices))
+                continue
+            for masked in self._masks(row, column):
+                tl.store(view_of(problem, "out", pointers, self.edges)[row:, column:], result, masked)
 
-    def _drain(self, staging: tl.View, pointers: Pointers, row: tl.Tile, column: tl.Tile) -> None:
+    def close(self) -> None:
+        if self.recipe.out:
+            with tl.when(self.lane == 0):
+                tl.nvidia.store_wait()
+
+    def _pieces(self, sums: tl.Tile, row: tl.Tile, first: tl.Tile) -> Iterator[tuple[tl.Tile, tl.Tile]]:
+        """Those that are in the result, each with its column. A long epilogue is a loop, so it is compiled once."""
+        recipe, (m, n) = self.recipe, self.edges
+        pieces = {at: _columns(sums, at, self.width) for at in range(0, recipe.columns, self.width)}
+        if recipe.out and not is_long(recipe.problem.activation):
+            for at, piece in pieces.items():
+                with tl.when((row < m) & (first + at < n)):
+                    yield piece, first + at
+            return
+        for column in tl.range(first, tl.where(row < m, tl.minimum(n, first + recipe.columns), 0), self.width):
+            chosen = tl.Variable(pieces[0])
+            for at, piece in list(pieces.items())[1:]:
+                with tl.when(column == first + at):
+                    chosen.value = piece
+            yield chosen.value, column
+
+    def _masks(self, row: tl.Tile, column: tl.Tile) -> Iterator[bool]:
         """A mask costs a branch for each element, so only pieces at an edge have one."""
-        problem, inside = self.recipe.problem, tl.scalar(True)
-        if self.recipe.given_m or problem.m % self.recipe.rows or problem.n % self.width:
-            inside = (row + _ROWS <= self.m) & (column + self.width <= problem.n)
+        recipe, (m, n), inside = self.recipe, self.edges, tl.scalar(True)
+        if recipe.given_m or recipe.problem.m % WAVE_ROWS or n % self.width:
+            inside = (row + WAVE_ROWS <= m) & (column + self.width <= n)
             with tl.when(~inside):
-                for down in tl.range(0, tl.minimum(self.m - row, _ROWS), self.layout.shape[0]):
-                    sums = tl.load(staging[down:], self.layout)
-                    store_finished(problem, sums, pointers, row + down, column, (self.m, problem.n))
+                yield True
         with tl.when(inside):
-            store_finished(problem, tl.load(staging, self.layout.tiled((_ROWS, self.width))), pointers, row, column)
+            yield False
+
+    def _send(self, result: tl.Tile, out: Mapped, corner: tuple[tl.Index, ...]) -> None:
+        buffer, size, buffers = self.buffer.value, result.format.bytes, self.recipe.buffers
+        self.buffer.value = tl.where(buffer == buffers - 1, 0, buffer + 1)
+        start = self.memory + buffer * BUFFER_BYTES
+        with tl.when(self.lane == 0):
+            tl.nvidia.store_wait(buffers - 1)
+        tl.barrier("wave", "scratch")
+        # Each register is two neighbouring columns of eight, in a row and in the eighth after it.
+        for at, register in enumerate(result.values):
+            place = start + swizzled(self.lane // 4, (8 * at + self.lane % 4 * 2) * size)
+            for half, pair in enumerate(words.cut(tl.Tile(words.vector(4), [register]), 2)):
+                tl.store(words.view(place + half * ATOM_BYTES, result.format, 2, 2 * size), pair)
+        tl.nvidia.proxy_fence()
+        tl.barrier("wave", "scratch")
+        with tl.when(self.lane == 0):
+            tl.nvidia.tensor_store(start, self.pointers["out"], out.map, *corner)
+            tl.nvidia.store_commit()
 
 
 def _columns(sums: tl.Tile, start: int, count: int) -> tl.Tile:
     """Each register holds eight columns."""
-    piece = tl.Layout((_ROWS, 8), tuple(dim for dim in sums.layout.dims if dim.hardware != "register"))
-    return tl.Tile(piece.tiled((_ROWS, count)), sums.values[start // 8 : (start + count) // 8])
+    piece = tl.Layout((WAVE_ROWS, 8), tuple(dim for dim in sums.layout.dims if dim.hardware != "register"))
+    return tl.Tile(piece.tiled((WAVE_ROWS, count)), sums.values[start // 8 : (start + count) // 8])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
@@ -13,29 +14,36 @@ from tilery.formats import Format, f32, tf32
 from tilery.kernels.gpu.engines import block_scales
 from tilery.kernels.gpu.memory import Source
 from tilery.kernels.gpu.plan import Launch
-from tilery.kernels.problem import Matrix, Problem
+from tilery.kernels.hopper.tensors import (
+    ATOM_BYTES,
+    PROCESSORS,
+    ROW_BYTES,
+    Mapped,
+    Unfit,
+    maps_of,
+    require_small_coordinates,
+)
+from tilery.kernels.problem import Problem
 from tilery.kernels.selection import sum_format
 
-ROW_BYTES = 128  # of a stage: the widest swizzle
-STAGING_BYTES = 16 * (ROW_BYTES + 32)  # for each wave's epilogue
-PROCESSORS = 132  # of an H100 SXM. It only guides the choice of tile: the kernel runs on a grid of any size.
+WAVE_ROWS = 16
+BUFFER_BYTES = WAVE_ROWS * ROW_BYTES  # on one wave's way out
 FEW = 16  # with no more rows or columns than this, a tile would be mostly padding
-_MOST_STAGES = 8
+_MOST_STAGES, _LEAST_BUFFERS = 8, 2
 # Tiles, with the share of the engine's rate that each is assumed to reach. A narrow one waits for shared memory.
-_TILES = {(128, 256): 1.0, (128, 128): 0.85, (64, 256): 0.7, (128, 64): 0.6, (64, 128): 0.55, (64, 64): 0.4}
-
-
-class Unfit(Exception):
-    """Why another kernel must take the problem."""
+_TILES = {
+    (128, 256): 1.0, (128, 192): 0.95, (128, 128): 0.85, (128, 64): 0.6,
+    (64, 256): 0.7, (64, 192): 0.65, (64, 128): 0.55, (64, 64): 0.4,
+}  # fmt: skip
 
 
 class Factor(NamedTuple):
-    """A or B's transpose, as TMA reads it."""
+    """A, or B's transpose."""
 
-    map: tl.nvidia.TensorMap
+    tensor: Mapped
     transposed: bool  # contiguous along M or N, not K
     boxes: int  # for each stage
-    batch_axes: tuple[int, ...]  # those that the map has; it is the same along the others
+    sharers: int  # workgroups that each load their part of a box's rows, for all of them
 
 
 class Recipe(NamedTuple):
@@ -46,6 +54,7 @@ class Recipe(NamedTuple):
     stages: int
     a: Factor
     b: Factor
+    out: Mapped | None  # if TMA can write it
     most_programs: int = PROCESSORS
     given_m: int = 0  # if not 0, each launch gives this as M, and `problem` has it rounded up to whole tiles
 
@@ -58,12 +67,16 @@ class Recipe(NamedTuple):
 
     @property
     def kernel(self) -> Recipe:
-        """The same for all the recipes that compile to one kernel. A map's shape is no part of the code."""
+        """The same for all the recipes that compile to one kernel."""
         if not self.given_m:
             return self
-        k, _, *batch = self.a.map.shape
-        a = self.a._replace(map=self.a.map._replace(shape=(k, self.problem.m, *batch)))
-        return self._replace(a=a, given_m=self.problem.m)
+        m = self.problem.m
+        a = self.a._replace(tensor=self.a.tensor.with_rows(m))
+        return self._replace(a=a, out=self.out and self.out.with_rows(m), given_m=m)
+
+    @property
+    def maps(self) -> tuple[tuple[int, tl.nvidia.TensorMap], ...]:
+        return maps_of(self.problem, self.a.tensor, self.b.tensor, self.out)
 
     @property
     def columns(self) -> int:
@@ -90,16 +103,29 @@ class Recipe(NamedTuple):
         return (self.rows + self.columns) * ROW_BYTES
 
     @property
+    def buffers(self) -> int:
+        """For each wave: as many as its share of a tile fills, if the stages leave room."""
+        room = _room(self.target) - self.stages * self.stage_bytes
+        wanted = self.columns * self.problem.out.format.bytes // ROW_BYTES
+        return min(room // (4 * self.consumers * BUFFER_BYTES), wanted, 8)
+
+    @property
+    def cluster(self) -> int:
+        return self.a.sharers * self.b.sharers
+
+    @property
     def grid(self) -> tuple[int, int]:
-        return tl.ceil_div(self.problem.m, self.rows), tl.ceil_div(self.problem.n, self.columns)
+        """In clusters. Workgroups that share B lie above each other."""
+        problem = self.problem
+        return tl.ceil_div(problem.m, self.rows * self.b.sharers), tl.ceil_div(problem.n, self.columns * self.a.sharers)
 
     @property
     def tiles(self) -> int:
-        return prod(self.grid) * prod(self.problem.batch)
+        return prod(self.grid) * self.cluster * prod(self.problem.batch)
 
     @property
     def counts(self) -> dict[str, int]:
-        return {"waves_m": 4 * self.consumers, "stages": self.stages}
+        return {"waves_m": 4 * self.consumers, "stages": self.stages, "cluster": self.cluster}
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -118,10 +144,14 @@ def _promotes(instruction: Instruction) -> bool:
     return instruction.a.format.is_float and instruction.a.format.bits == 8
 
 
+def _room(target: Target) -> int:
+    return target.scratch_bytes - ATOM_BYTES  # less the mbarriers
+
+
 def choose(problem: Problem, target: Target, name: str | None, given: dict[str, int]) -> Recipe:
     """The recipe, with any instruction `name` and schedule's counts. It raises `Unfit` if there is none."""
-    if given.keys() - {"waves_m", "stages"} or given.get("waves_m", 4) not in (4, 8):
-        raise Unfit("its schedule has only stages, and waves_m of 4 or 8")
+    if given.keys() - {"waves_m", "stages", "cluster"} or given.get("waves_m", 4) not in (4, 8):
+        raise Unfit("its schedule has only stages, cluster, and waves_m of 4 or 8")
     heights = [16 * given["waves_m"]] if "waves_m" in given else [128, 64]
     instructions = _instructions(problem, target)
     if name is None and min(problem.m, problem.n) <= FEW:
@@ -136,16 +166,23 @@ def choose(problem: Problem, target: Target, name: str | None, given: dict[str, 
         return tl.ceil_div(count, PROCESSORS) * rows * columns / _TILES[rows, columns]
 
     rows, instruction = min(tiles, key=time)
-    room = target.scratch_bytes - rows // 16 * STAGING_BYTES - 128  # the last is for the mbarriers
+    room = _room(target) - rows // WAVE_ROWS * _LEAST_BUFFERS * BUFFER_BYTES
     most = min(_MOST_STAGES, room // ((rows + instruction.n) * ROW_BYTES))
     if not 2 <= (stages := given.get("stages", most)) <= most:
         raise Unfit(f"a {rows}x{instruction.n} tile has from 2 to {most} stages, not {stages}")
-    a = _factor("A", problem, problem.a, instruction.a.format, problem.m, rows)
-    b = _factor("B", problem, problem.b.T, instruction.b.format, problem.n, instruction.n)
-    recipe = Recipe(problem, target, instruction, rows, stages, a, b)
-    if recipe.tiles >= 1 << 31 or max(problem[:3]) > 1 << 30:
-        raise Unfit("its coordinates have 32 bits")
+    sharers = _sharers(tl.ceil_div(problem.m, rows), tl.ceil_div(problem.n, instruction.n), given.get("cluster"))
+    a = _factor(problem, "a", instruction.a.format, rows, sharers[0])
+    b = _factor(problem, "b", instruction.b.format, instruction.n, sharers[1])
+    recipe = Recipe(problem, target, instruction, rows, stages, a, b, _result(problem))
+    require_small_coordinates(problem, recipe.tiles)
     return recipe
+
+
+def _sharers(down: int, across: int, cluster: int | None) -> tuple[int, int]:
+    """How many workgroups share A, and how many B. An odd count of tiles would leave one of a pair idle."""
+    if cluster == 1 or (cluster is None and down % 2 and across % 2):
+        return 1, 1
+    return (2, 1) if down % 2 and not across % 2 else (1, 2)
 
 
 def _instructions(problem: Problem, target: Target) -> list[Instruction]:
@@ -170,25 +207,27 @@ def _instructions(problem: Problem, target: Target) -> list[Instruction]:
     return found
 
 
-def _factor(name: str, problem: Problem, matrix: Matrix, format: Format, extent: int, tile: int) -> Factor:
-    size, depth = format.bytes, ROW_BYTES // format.bytes
-    source = Source.of(matrix, extent, problem.k)
-    transposed = source.step is not None
-    if transposed and source.row != size:
-        raise Unfit(f"TMA needs a contiguous axis, and {name} has none")
-    if transposed and size != 2:
-        order = "column-major, as from tilery.pack or with b_layout='nk'" if name == "B" else "row-major"
-        raise Unfit(f"wgmma transposes only 16-bit factors, so {name} would have to be {order}")
-    if matrix.alignment < 16:
-        raise Unfit(f"TMA needs an address that is a multiple of 16 bytes, and {name}'s is not")
-    axes = tuple(at for at, stride in enumerate(matrix.batch) if stride and problem.batch[at] > 1)[::-1]
-    shape = (*((extent, problem.k) if transposed else (problem.k, extent)), *(problem.batch[at] for at in axes))
-    strides = (source.row if source.step is None else source.step, *(matrix.batch[at] for at in axes))
-    box = (depth, depth if transposed else tile, *[1] * len(axes))
-    map = tl.nvidia.TensorMap(format, shape, strides, box, ROW_BYTES)
-    if obstacle := map.obstacle():
-        raise Unfit(f"TMA needs {obstacle}, and {name} has shape {shape[::-1]} and strides {(*strides[::-1], size)}")
-    return Factor(map, transposed, tile // depth if transposed else 1, axes)
+def _factor(problem: Problem, name: str, format: Format, tile: int, sharers: int) -> Factor:
+    matrix, extent = (problem.a, problem.m) if name == "a" else (problem.b.T, problem.n)
+    source, depth = Source.of(matrix, extent, problem.k), ROW_BYTES // format.bytes
+    if source.step is None:
+        along_k = Mapped.of(problem, name, format, (problem.k, extent), source.row, (depth, tile // sharers))
+        return Factor(along_k, False, 1, sharers)
+    if source.row != format.bytes:
+        raise Unfit(f"TMA needs a contiguous axis, and {name.upper()} has none")
+    if format.bytes != 2:
+        order = "column-major, as from tilery.pack or with b_layout='nk'" if name == "b" else "row-major"
+        raise Unfit(f"wgmma transposes only 16-bit factors, so {name.upper()} would have to be {order}")
+    across = Mapped.of(problem, name, format, (extent, problem.k), source.step, (depth, depth // sharers))
+    return Factor(across, True, tile // depth, sharers)
+
+
+def _result(problem: Problem) -> Mapped | None:
+    out, size = problem.out, problem.out.format.bytes
+    with suppress(Unfit):
+        if out.column == size:
+            return Mapped.of(problem, "out", out.format, (problem.n, problem.m), out.row, (ROW_BYTES // size, WAVE_ROWS))
+    return None
 
 
 def notes(recipe: Recipe, named: bool) -> Iterator[str]:
@@ -204,4 +243,7 @@ def notes(recipe: Recipe, named: bool) -> Iterator[str]:
         f"{4 * recipe.consumers} waves compute {recipe.rows}x{recipe.columns} sums, "
         f"and each workgroup takes its turn at {recipe.tiles} tiles."
     )
-    yield "This kernel has not run on a GPU."
+    if recipe.cluster > 1:
+        yield f"Workgroups run in pairs, and each loads half of {'AB'[recipe.b.sharers > 1]} for both."
+    if not recipe.out:
+        yield "The result's rows are not contiguous and aligned to 16 bytes, so the lanes store it, and not TMA."

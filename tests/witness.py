@@ -1,18 +1,8 @@
-"""python tests/nvidia_hardware.py: hold the emulator to the NVIDIA GPU of this machine, bit for bit.
+"""Holds the emulator to a real NVIDIA GPU, bit for bit: what it runs with no finding is launched on the same bytes."""
 
-Each matrix instruction runs on hard operands. Then NVIDIA's tests run, and every kernel that they
-emulate with no finding is also launched on the GPU, on the same bytes. Run it under compute-sanitizer
-to have that check the same launches.
-"""
-
-import sys
-import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-import pytest
-import torch
 from hard_inputs import hard_operands
 from test_emulator_instructions import LANE_BYTES, issue_from_registers, registers_holding
 
@@ -21,11 +11,7 @@ from tilery.catalog.models import model
 from tilery.catalog.records import OPERANDS
 from tilery.emulator.buffers import DEFINED
 from tilery.ir import verify
-from tilery.runtime.device import device_of
 
-TESTS = "test_nvidia_operations.py", "test_nvidia_hopper.py", "test_nvidia.py"
-# The bits of a NaN that plain arithmetic makes are the host's in the emulator, and not the chip's.
-LEFT_OUT = "not (ptxas or every_code or end_codes or neighbours or faulty or protocol)"
 _emulate = emulator.run
 
 
@@ -45,7 +31,7 @@ class Witness:
         pointers = {at: copies[at].data_ptr() + shifts[at] + each.first for at, each in buffers.items()}
         kernel = self.device.load(self.device.code(function), function.name)
         values = [pointers.get(at, each or 0) for at, each in enumerate(arguments)]
-        kernel.launch(programs, function.threads, self.device.stream().cuda_stream, values)
+        kernel.launcher(programs, function.threads)(self.device.stream_handle(), *values)
         self.launches += 1
         for at, each in buffers.items():
             got = np.asarray(copies[at].cpu())[shifts[at] : -1]
@@ -58,7 +44,7 @@ class Witness:
         if function.target.architecture == "nvidia" and (ours := self._retargeted(function)):
             given = [arguments[name] for name in function.param_names] if isinstance(arguments, dict) else arguments
             if all(isinstance(each, emulator.Buffer | int) for each in given):
-                self.compare(ours, [*map(_copied, given)], programs, self.test)
+                self.compare(ours, [*map(_copied, given)], programs, function.name)
         return _emulate(function, arguments, programs, **options)
 
     def _retargeted(self, function):
@@ -67,9 +53,6 @@ class Witness:
         except TileryError:
             return None
         return ours
-
-    def pytest_runtest_setup(self, item):
-        self.test = item.name
 
 
 def _copied(argument):
@@ -97,22 +80,3 @@ def check_instruction(witness, record):
         held = [emulator.Buffer(registers_holding(record, OPERANDS[name], parts[name], rng), "input") for name in parts]
         d = emulator.Buffer(np.zeros((32, LANE_BYTES), np.uint8), "workspace")
         witness.compare(function, [*held, d], 1, record.name)
-
-
-def main():
-    if not torch.cuda.is_available() or torch.version.hip:
-        sys.exit("This needs an NVIDIA GPU, and PyTorch's CUDA build.")
-    start, witness = time.perf_counter(), Witness(device_of(torch.empty(0, device="cuda")))
-    print(witness.device.description)
-    for record in (records := instructions(witness.device.target)):
-        check_instruction(witness, record)
-    print(f"{len(records)} instructions, {len(witness.differences)} differences")
-    emulator.run = witness.run
-    failed = pytest.main(["-q", "-k", LEFT_OUT, *(str(Path(__file__).with_name(each)) for each in TESTS)], [witness])
-    print(*witness.differences, sep="\n")
-    print(f"{witness.launches} launches, {len(witness.differences)} differences, {time.perf_counter() - start:.0f} s")
-    sys.exit(bool(failed or witness.differences))
-
-
-if __name__ == "__main__":
-    main()

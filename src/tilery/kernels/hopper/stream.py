@@ -1,0 +1,201 @@
+"""Hopper's matmul for few rows, whose time goes on reading the weights once.
+
+One lane streams a workgroup's columns of B through a ring. Each other wave takes its own 32 of K from
+every stage, for all those columns, so it reads and reorders A once for many tiles. The waves' sums
+meet in scratch at the end, so there is no second launch. B is the instruction's left operand.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+from itertools import product
+from math import gcd
+from operator import add
+
+from tilery import lang as tl
+from tilery.ir import Function
+from tilery.kernels import codes
+from tilery.kernels.gpu import words
+from tilery.kernels.gpu.order import Pointers, at_indices, batch_indices
+from tilery.kernels.gpu.output import store_finished
+from tilery.kernels.gpu.pairs import decoded, in_decoded_order
+from tilery.kernels.hopper.ring import Cursor, Ring, wave_number
+from tilery.kernels.hopper.stream_recipe import STEP, WAVES, Stream
+from tilery.kernels.hopper.tensors import ATOM_BYTES, ROW_BYTES, Mapped, swizzled
+
+_PADDING = 8  # sums after each row in scratch, which put the rows that are written together in other banks
+
+
+def trace(recipe: Stream) -> Function:
+    problem, (down, across) = recipe.problem, recipe.grid
+
+    def matmul(m: tl.Index = problem.m, **pointers: tl.Tile) -> None:
+        size = max(recipe.stages * recipe.stage_bytes, 4 * WAVES * recipe.rows * (recipe.columns + _PADDING))
+        ring = Ring(tl.scratch(size, alignment=ATOM_BYTES), recipe.stages, recipe.stage_bytes, WAVES)
+        wave, program = wave_number(), tl.program_id().to(tl.u32)
+        indices = batch_indices(problem, program // (down * across))
+        row, column = (program % down).to(tl.i64) * recipe.rows, (program // down % across).to(tl.i64) * recipe.columns
+        with tl.when(tl.lane_id() == 32 * WAVES):
+            _Producer(recipe, ring, pointers, indices, row, column).run()
+        sums = _Sums(recipe, ring, wave)
+        with tl.when(wave < WAVES):
+            cursor = Cursor(ring, fills=False)
+            for _ in tl.range(recipe.steps):
+                sums.add(cursor.take())
+        tl.barrier()
+        if recipe.early == 2:
+            tl.nvidia.admit_next()
+        with tl.when(wave < WAVES):
+            sums.store()
+        tl.barrier()
+        _finish(recipe, ring.memory, at_indices(problem, pointers, indices), row, column, m)
+
+    params = dict.fromkeys(problem.matrices, tl.pointer) | dict.fromkeys(recipe.launches[0].numbers, tl.i64)
+    return tl.trace(matmul, recipe.target, params, "matmul", waves=WAVES + 1)
+
+
+class _Producer:
+    def __init__(
+        self, recipe: Stream, ring: Ring, pointers: Pointers, indices: list[tl.Tile], row: tl.Tile, column: tl.Tile
+    ) -> None:
+        self.recipe, self.ring, self.pointers, self.indices = recipe, ring, pointers, indices
+        self.row, self.column = row, column
+
+    def run(self) -> None:
+        """No kernel changes quantized weights, so the ring fills with them while the kernel before still runs."""
+        recipe, cursor = self.recipe, Cursor(self.ring, fills=True)
+        ahead = min(recipe.stages, recipe.steps) if recipe.problem.b.coding else 0
+        for step in tl.range(ahead):
+            self._weights(cursor.take(), step)
+        if recipe.early:
+            tl.nvidia.await_previous()
+        if recipe.early == 1:
+            tl.nvidia.admit_next()
+        for step in tl.range(recipe.steps):
+            stage = tl.Variable(step)
+            with tl.when(step >= ahead):
+                stage.value = cursor.take()
+                self._weights(stage.value, step)
+            self._rows(recipe.a, stage.value, recipe.sizes[0], recipe.sizes[1], step, self.row)
+        if recipe.early == 3:
+            tl.nvidia.admit_next()
+
+    def _weights(self, stage: tl.Tile, step: tl.Tile) -> None:
+        recipe, (weights, a, _) = self.recipe, self.recipe.sizes
+        tl.nvidia.mbarrier_arrive(self.ring.full(stage), expect_bytes=sum(recipe.sizes))
+        self._rows(recipe.weights, stage, 0, weights, step, self.column)
+        if recipe.scales:
+            self._load(recipe.scales, stage, weights + a, self.column, step * recipe.scales.map.box[1])
+
+    def _rows(self, tensor: Mapped, stage: tl.Tile, start: int, size: int, step: tl.Tile, first: tl.Tile) -> None:
+        """A step's K of some rows, in `size` bytes of boxes."""
+        map, boxes = tensor.map, size // tensor.map.box_bytes
+        for box in range(boxes):
+            self._load(tensor, stage, start + box * map.box_bytes, (step * boxes + box) * map.box[0], first)
+
+    def _load(self, tensor: Mapped, stage: tl.Tile, start: int, along: tl.Tile, line: tl.Tile) -> None:
+        to, corner = self.ring.start(stage) + start, tensor.corner(along, line, self.indices)
+        tl.nvidia.tensor_load(to, self.ring.full(stage), self.pointers[tensor.parameter], tensor.map, *corner)
+
+
+def _reversed(number: tl.Tile) -> tl.Tile:
+    """Which of eight rows of A is an instruction's column. With its bits reversed, no reads meet in a bank."""
+    return number % 2 * 4 + (number & 2) + number // 4
+
+
+def _in_boxes(row: tl.Tile, byte: tl.Tile, rows: int) -> tl.Tile:
+    return byte // ROW_BYTES * (rows * ROW_BYTES) + swizzled(row, byte % ROW_BYTES)
+
+
+class _Sums:
+    """One wave's: a tile for each 16 columns of B and 8 rows of A."""
+
+    def __init__(self, recipe: Stream, ring: Ring, wave: tl.Tile) -> None:
+        self.recipe, self.ring, self.wave, self.lane = recipe, ring, wave, tl.lane_id() % 32
+        self.bits, self.tiles = recipe.problem.b.format.bits, (recipe.columns // 16, recipe.rows // 8)
+        self.units = STEP * self.bits // 128  # of 16 bytes, in each column's step
+        self.zeros = tl.full(recipe.instruction.c.layout, 0, tl.f32)
+        self.totals = {place: tl.Variable(self.zeros) for place in product(*map(range, self.tiles))}
+
+    def add(self, stage: tl.Tile) -> None:
+        recipe, start = self.recipe, self.ring.start(stage)
+        weights = [self._weights(start, tile) for tile in range(self.tiles[0])]
+        rows = [self._operands("b", [self._row(start + recipe.sizes[0], tile)]) for tile in range(self.tiles[1])]
+        scales = self._scales(start + sum(recipe.sizes[:2])) if recipe.scales else []
+        tl.barrier("wave", "scratch")
+        self.ring.release(stage)
+        for tile, halves in enumerate(weights):
+            left = self._operands("a", [*map(self._decoded, halves)])
+            scale = self._scale(scales, tile) if scales else None
+            for across, right in enumerate(rows):
+                total = self.totals[tile, across]
+                part = total.value if scale is None else self.zeros
+                for pair in zip(left, right, strict=True):
+                    part = tl.issue(recipe.instruction, *pair, part)
+                total.value = part if scale is None else tl.fma(part, scale, total.value)
+
+    def _weights(self, start: tl.Tile, tile: int) -> list[tl.Tile]:
+        """A word from each unit, for a column of B and for the eighth after it."""
+        count, loaded = min(2 * self.units, 4), []
+        for unit in range(0, self.units, 2):
+            byte = (self.wave * self.units + unit + self.lane % (8 * count) // 16) * 16
+            place = start + _in_boxes(self.lane % 16, byte, self.recipe.columns) + tile * 2 * ATOM_BYTES
+            loaded.append(tl.Tile(words.vector(count), tl.nvidia.load_matrices(place, count).values))
+        return [words.pick(loaded, range(half, 2 * self.units, 2)) for half in (0, 1)]
+
+    def _decoded(self, stored: tl.Tile) -> tl.Tile:
+        problem = self.recipe.problem
+        return stored if self.bits == 16 else decoded(stored, problem.b.format, problem.a.format, 16 // self.bits)
+
+    def _row(self, start: tl.Tile, tile: int) -> tl.Tile:
+        """The elements of A that meet this lane's weights."""
+        length, runs = 4 // self.units, []
+        for unit in range(self.units):
+            byte = self.wave * STEP * 2 + (4 * unit + self.lane % 4) * 4 * length
+            place = start + _in_boxes(_reversed(self.lane // 4), byte, self.recipe.rows) + tile * ATOM_BYTES
+            runs.append(tl.load(words.view(place, tl.u32, length, 4 * length), words.vector(length)))
+        return in_decoded_order(words.join(runs), self.bits)
+
+    def _operands(self, name: str, runs: list[tl.Tile]) -> list[tl.Tile]:
+        """For the step's two instructions, from four words of each row that the lane holds."""
+        fragment = self.recipe.instruction.inputs[name]
+        orders = ([4 * run + first + at for at in (0, 1) for run in range(len(runs))] for first in (0, 2))
+        picked = (words.recast(words.pick(runs, order), fragment.carrier[0]) for order in orders)
+        return [tl.Tile(tl.operand_layout(self.recipe.instruction, name), each.values) for each in picked]
+
+    def _scales(self, start: tl.Tile) -> list[tl.Tile]:
+        """Four lanes need each scale. One lane decodes it, and the others ask that lane."""
+        recipe, coding = self.recipe, self.recipe.problem.b.coding
+        assert coding
+        format, span, _ = coding.format.scales[0]
+        line = self.wave * STEP // span * recipe.columns
+        columns = (tl.minimum(first + self.lane, recipe.columns - 1) for first in range(0, recipe.columns, 32))
+        stored = (tl.peek(start + (line + each) * format.bytes, codes.container(format)) for each in columns)
+        return [codes.decode(each, format, tl.f32) for each in stored]
+
+    def _scale(self, scales: list[tl.Tile], tile: int) -> tl.Tile:
+        lanes = (tile % 2 * 16 + half + self.lane // 4 for half in (0, 8))
+        pair = [tl.exchange(scales[tile // 2], each).relabel(words.vector(1)) for each in lanes]
+        return tl.Tile(self.zeros.layout, words.pick(pair, (0, 0, 1, 1)).values)
+
+    def store(self) -> None:
+        """To scratch, as (wave, row, column)."""
+        pitch = self.recipe.columns + _PADDING
+        for (tile, across), total in self.totals.items():
+            for at, value in enumerate(words.cut(tl.Tile(words.vector(4), total.value.values), 1)):
+                row = self.wave * self.recipe.rows + 8 * across + _reversed(self.lane % 4 * 2 + at % 2)
+                place = self.ring.memory + 4 * (row * pitch + 16 * tile + at // 2 * 8 + self.lane // 4)
+                tl.store(words.view(place, tl.f32, 1, 4), value)
+
+
+def _finish(recipe: Stream, scratch: tl.Tile, pointers: Pointers, row: tl.Tile, column: tl.Tile, m: tl.Index) -> None:
+    """Add up the waves' sums, in a fixed order."""
+    problem, pitch = recipe.problem, recipe.columns + _PADDING
+    width = gcd(problem.n, 4)
+    layout = tl.Layout.vectors((1, width), width)
+    for at in tl.range(tl.lane_id() * width, tl.minimum(m - row, recipe.rows) * recipe.columns, recipe.threads * width):
+        i, j = (each.to(tl.i64) for each in (at.to(tl.u32) // recipe.columns, at.to(tl.u32) % recipe.columns))
+        with tl.when(column + j < problem.n):
+            places = (scratch + 4 * ((wave * recipe.rows + i) * pitch + j) for wave in range(WAVES))
+            parts = (tl.load(tl.View(each, tl.f32, (1, width), (0, 4), alignment=4 * width), layout) for each in places)
+            store_finished(problem, reduce(add, parts), pointers, row + i, column + j)

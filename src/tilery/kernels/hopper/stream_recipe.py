@@ -1,0 +1,154 @@
+"""Whether Hopper's kernel for few rows can take a problem, and with which tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from tilery import catalog
+from tilery import lang as tl
+from tilery.catalog import Instruction, Target
+from tilery.formats import Format
+from tilery.kernels import codes
+from tilery.kernels.gpu.engines import block_scales
+from tilery.kernels.gpu.memory import Planes, Source
+from tilery.kernels.gpu.pairs import can_decode
+from tilery.kernels.gpu.plan import Launch
+from tilery.kernels.hopper.tensors import (
+    ATOM_BYTES,
+    PROCESSORS,
+    ROW_BYTES,
+    Mapped,
+    Unfit,
+    maps_of,
+    require_small_coordinates,
+)
+from tilery.kernels.problem import Problem
+
+MOST_ROWS = 32
+WAVES, STEP = 8, 32  # each wave takes its own step of K from every stage
+DEPTH = WAVES * STEP
+_RING_BYTES = 110 << 10  # so that two workgroups fit a multiprocessor
+
+
+class Stream(NamedTuple):
+    problem: Problem
+    target: Target
+    instruction: Instruction
+    rows: int
+    columns: int
+    stages: int
+    weights: Mapped
+    scales: Mapped | None
+    a: Mapped
+    given_m: int = 0  # if not 0, each launch gives this as M, and `problem` has it rounded up to whole tiles
+    early: int = 1
+
+    def in_size_class(self) -> Stream:
+        m = self.problem.m
+        return self._replace(problem=self.problem._replace(m=tl.round_up(m, self.rows)), given_m=m)
+
+    @property
+    def kernel(self) -> Stream:
+        """The same for all the recipes that compile to one kernel."""
+        return self._replace(a=self.a.with_rows(self.problem.m), given_m=self.problem.m) if self.given_m else self
+
+    @property
+    def maps(self) -> tuple[tuple[int, tl.nvidia.TensorMap], ...]:
+        return maps_of(self.problem, self.weights, self.scales, self.a)
+
+    @property
+    def threads(self) -> int:
+        return 32 * (WAVES + 1)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The bytes of weights, A and scales in a stage."""
+        weights, a = self.columns * DEPTH * self.problem.b.format.bits // 8, self.rows * DEPTH * 2
+        return weights, a, self.scales.map.box_bytes if self.scales else 0
+
+    @property
+    def stage_bytes(self) -> int:
+        return tl.round_up(sum(self.sizes), ATOM_BYTES)
+
+    @property
+    def steps(self) -> int:
+        return tl.ceil_div(self.problem.k, DEPTH)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return tl.ceil_div(self.problem.m, self.rows), tl.ceil_div(self.problem.n, self.columns)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"tiles_m": self.rows // 8, "tiles_n": self.columns // 16, "stages": self.stages}
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return (Launch(prod(self.grid) * prod(self.problem.batch), {"m": self.given_m} if self.given_m else {}),)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 0
+
+
+def suits(problem: Problem) -> bool:
+    return problem.m <= MOST_ROWS
+
+
+def choose(problem: Problem, target: Target, given: dict[str, int]) -> Stream:
+    """The recipe, with any `given` counts. It raises `Unfit` if there is none."""
+    format, element = problem.a.format, problem.b.format
+    planes = problem.b.coding and Planes(problem.b.coding.format, problem.k, problem.n)
+    _require_types(problem, target)
+    a, b = Source.of(problem.a, problem.m, problem.k), Source.of(problem.b.T, problem.n, problem.k)
+    if a.step is not None or b.step is not None or b.bits != element.bits:
+        raise Unfit("it needs A and B with their elements end to end along K")
+    rows = 8 * given.get("tiles_m", min(tl.ceil_div(problem.m, 8), 4))
+    columns = 16 * (given.get("tiles_n") or _tiles(problem, rows))
+    weights = Mapped.of(problem, "b", tl.u8, (b.k * b.bits // 8, problem.n), b.row, (ROW_BYTES, columns))
+    scales = None
+    if planes and block_scales(planes.format):
+        level = planes.format.scales[0]
+        held, shape, box = codes.container(level.format), (problem.n, planes.blocks(level)), (columns, DEPTH // level.span)
+        scales = Mapped.of(problem, "b", held, shape, planes.width * held.bytes, box, 0, planes.starts[0])
+    left = Mapped.of(problem, "a", format, (problem.k, problem.m), a.row, (ROW_BYTES // 2, rows))
+    wanted = (16, 8, 16), format, format, tl.f32
+    instruction = next(x for x in catalog.instructions(target) if ((x.m, x.n, x.k), *_formats(x)) == wanted and not x.sparse)
+    recipe = Stream(problem, target, instruction, rows, columns, 0, weights, scales, left)
+    require_small_coordinates(problem, recipe.launches[0].programs)
+    return recipe._replace(stages=given.get("stages") or min(_RING_BYTES // recipe.stage_bytes, recipe.steps, 8))
+
+
+def _formats(instruction: Instruction) -> tuple[Format, ...]:
+    return instruction.a.format, instruction.b.format, instruction.c.format
+
+
+def _require_types(problem: Problem, target: Target) -> None:
+    format, element, coding = problem.a.format, problem.b.format, problem.b.coding
+    if format not in (tl.f16, tl.bf16) or not problem.k:
+        raise Unfit("it takes only 16-bit A, and a K above zero")
+    if element is not format and not (element.bits in (4, 8) and can_decode(element, format, target)):
+        raise Unfit(f"it cannot decode {element} to {format}")
+    spans = [level.span for level in coding.format.levels if level.span] if coding else []
+    if len(spans) > 1 or any(span % STEP for span in spans):
+        raise Unfit(f"it takes one scale for each {STEP} of K, or fewer")
+
+
+def _tiles(problem: Problem, rows: int) -> int:
+    """Of 16 columns each: as few as share the weights evenly between the multiprocessors."""
+    most = min(32 // problem.b.format.bits, 128 // rows)
+    count = tl.ceil_div(problem.n, 16) * tl.ceil_div(problem.m, rows) * prod(problem.batch)
+    rounds = tl.ceil_div(count, most * PROCESSORS)
+    return min(tl.ceil_div(count, rounds * PROCESSORS), tl.ceil_div(problem.n, 16))
+
+
+def notes(recipe: Stream) -> Iterator[str]:
+    yield f"The transpose is computed, so that B takes the 16 rows of {recipe.instruction.name}. It sums in f32."
+    if recipe.problem.b.format is not recipe.problem.a.format:
+        yield f"B stays {recipe.problem.b.format} in shared memory, and is decoded exactly in registers."
+    yield (
+        f"This is the kernel for few rows: one lane feeds {recipe.stages} stages through TMA, "
+        f"and {WAVES} waves share the K of {recipe.rows}x{recipe.columns} sums."
+    )
