@@ -167,6 +167,7 @@ def _plain(version: int, text: str) -> Callable[[Writer, Op], None]:
 
 EMITTERS: dict[str, Callable[[Writer, Op], Operand | None]] = {
     "scratch_address": lambda out, op: out.cast("zext", _shared(out, op), "i64"),
+    "limit_registers": lambda *_: None,  # it becomes an attribute of the kernel
     "stop": _plain(65, "exit;"),
     "load_matrices": _load_matrices,
     "fma_pairs": _fma_pairs,

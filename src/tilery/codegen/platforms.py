@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilery.catalog import Target
 from tilery.ir import Function
-from tilery.ir.nvidia_rules import cluster_size, first_registers
+from tilery.ir.nvidia_rules import TRADES, cluster_size, first_registers
 
 SCRATCH = "scratch$memory"  # no kernel can have this name
 _STATIC_SCRATCH = 48 * 1024  # an NVIDIA kernel may declare this much shared memory; more must come from its launch
@@ -78,8 +78,8 @@ def attributes(function: Function, ptx_version: int, uses_agprs: bool) -> str:
     version = max(ptx_version, _FIRST_PTX[target.processor])
     bounds = f'"nvvm.reqntid"="{threads}" "nvvm.minctasm"="1"'  # or ptxas may spill, to fit more workgroups
     # Without a fixed count at entry, ptxas ignores setmaxnreg.
-    trades = any(op.name in ("release_registers", "claim_registers") for op in function.body.walk())
-    registers = f' "nvvm.maxnreg"="{first_registers(function)}"' * trades
+    is_fixed = any(op.name in (*TRADES, "limit_registers") for op in function.body.walk())
+    registers = f' "nvvm.maxnreg"="{first_registers(function)}"' * is_fixed
     cluster = f' "nvvm.cluster_dim"="{size}"' if (size := cluster_size(function)) > 1 else ""
     return f'nounwind convergent {bounds}{registers}{cluster} "target-features"="+ptx{version}"'
 

@@ -15,6 +15,7 @@ def _stop(_: Op, waves: Waves) -> None:
 
 EFFECTS: dict[str, Callable[[Op, Waves], None]] = {
     "stop": _stop,
+    "limit_registers": lambda *_: None,
     "load_matrices": copies.load_matrices,
     "copy_async": copies.copy_async,
     "copy_commit": copies.copy_commit,

@@ -19,6 +19,7 @@ MOST_MBARRIER_COUNT = (1 << 20) - 1
 # The type of an accumulator that wgmma may still be writing, for each format. Only wgmma's operations take these.
 HELD = {each: Format(f"held<{each}>", "opaque", 1) for each in (f32, i32)}
 SUMS = {held: each for each, held in HELD.items()}
+TRADES = "release_registers", "claim_registers"
 TENSOR_OPERAND = {"tensor_load": 2, "tensor_multicast": 2, "tensor_store": 1}  # its coordinates follow it
 
 
@@ -145,6 +146,7 @@ def _wgmma_read(types: Types, piece: int) -> Type:
 _BY_FEATURE: dict[str, dict[str, Callable[[Types, Any], Type | None]]] = {
     "sm_75": {
         "scratch_address": _scratch_address,  # bytes from the start of shared memory, as descriptors count them
+        "limit_registers": _effect(detail=range(24, 257, 8), what="a number of registers"),
         "stop": _effect(),  # ends the lanes that reach it
         # Lanes 8i to 8i+7 point at the 16-byte rows of matrix i. Each lane gets two 16-bit elements of each matrix.
         "load_matrices": _load_matrices,
@@ -201,15 +203,16 @@ def verify_nvidia(function: Function, op: Op) -> None:
         raise TileryError(f"{op.name} needs a cluster, and a kernel has one only if it has a cluster_barrier")
     if op.name == "cluster_barrier" and op.detail != (size := cluster_size(function)):
         raise TileryError(f"a kernel's clusters have one size, but its barriers say {size} and {op.detail}")
-    if op.name.endswith("_registers"):
+    if op.name in TRADES:
         first = first_registers(function)
         if op.detail > first if op.name == "release_registers" else op.detail < first:
             raise TileryError(f"{op.name} cannot reach {op.detail}: each of these threads starts with {first}")
 
 
 def first_registers(function: Function) -> int:
-    """What each thread starts with, in a kernel whose warpgroups trade registers."""
-    return min(function.target.register_file_bytes // 4 // function.threads, function.target.registers) // 8 * 8
+    """What each thread starts with, in a kernel that limits or trades its registers."""
+    limits = (op.detail for op in function.body.walk() if op.name == "limit_registers")
+    return min(function.target.register_file_bytes // 4 // function.threads, function.target.registers, *limits) // 8 * 8
 
 
 def cluster_size(function: Function) -> int:

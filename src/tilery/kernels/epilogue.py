@@ -9,12 +9,16 @@ from dataclasses import dataclass, field
 from tilery import lang as tl
 from tilery.errors import TileryError
 from tilery.formats import Format, f32, f64
+from tilery.kernels import short_activations as short
+
+Function = Callable[[tl.Tile], tl.Tile]
 
 
 @dataclass(frozen=True)
 class Activation:
     name: str  # identifies what it computes: kernels are cached by it
-    function: Callable[[tl.Tile], tl.Tile] = field(compare=False, repr=False)
+    function: Function = field(compare=False, repr=False)
+    short: Function | None = field(default=None, compare=False, repr=False)  # for 16-bit results on a GPU
 
 
 def _relu(x: tl.Tile) -> tl.Tile:
@@ -30,18 +34,23 @@ def _gelu(x: tl.Tile) -> tl.Tile:
     return _gated(x, tl.normal_cdf(x))
 
 
-def _gelu_tanh(x: tl.Tile) -> tl.Tile:
+def _by_sigmoid(name: str, argument: Function) -> Activation:
+    return Activation(name, lambda x: _gated(x, tl.sigmoid(argument(x))), lambda x: short.times_sigmoid(x, argument(x)))
+
+
+def _tanh_argument(x: tl.Tile) -> tl.Tile:
     scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh y) / 2 is sigmoid(2y)
-    return _gated(x, tl.sigmoid(x * tl.fma(x * x, 0.044715 * scale, scale)))
-
-
-def _silu(x: tl.Tile) -> tl.Tile:
-    return _gated(x, tl.sigmoid(x))
+    return x * tl.fma(x * x, 0.044715 * scale, scale)
 
 
 ACTIVATIONS = {
-    name: Activation(name, function)
-    for name, function in {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}.items()
+    each.name: each
+    for each in (
+        Activation("relu", _relu),
+        Activation("gelu", _gelu, short.gelu),
+        _by_sigmoid("gelu_tanh", _tanh_argument),
+        _by_sigmoid("silu", lambda x: x),
+    )
 }
 
 
@@ -63,7 +72,8 @@ def finish(sums: tl.Tile, bias: tl.Tile | None, activation: Activation | None, o
     if bias is not None:
         sums += bias.to(sums.format)
     if activation:
-        result = activation.function(sums)
+        is_short = out.bits == 16 and sums.format is f32 and not tl.target().is_cpu
+        result = ((is_short and activation.short) or activation.function)(sums)
         if not isinstance(result, tl.Tile) or result.shape != sums.shape:
             raise TileryError(f"an activation must return a tile of the shape it was given, not {result!r}")
         sums = result

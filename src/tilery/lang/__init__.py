@@ -11,7 +11,7 @@ from tilery.lang import nvidia
 from tilery.lang.control import Variable, range, when, while_
 from tilery.lang.engines import issue, operand_layout, tile_load, tile_store, tile_zero
 from tilery.lang.lanes import barrier, exchange, keep_order
-from tilery.lang.maths import exp, exp2, log, normal_cdf, sigmoid, tanh
+from tilery.lang.maths import exp, exp2, exp2_within, log, normal_cdf, polynomial, sigmoid, tanh
 from tilery.lang.matrix import accumulator, mma, sum
 from tilery.lang.memory import load, load_near, prefetch, store
 from tilery.lang.moving import apply, copy, indices, relayout, spread
@@ -51,6 +51,7 @@ __all__ = [
     "exchange",
     "exp",
     "exp2",
+    "exp2_within",
     "f16",
     "f32",
     "f64",
@@ -81,6 +82,7 @@ __all__ = [
     "peek",
     "pointer",
     "poke",
+    "polynomial",
     "prefetch",
     "program_count",
     "program_id",

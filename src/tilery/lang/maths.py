@@ -16,7 +16,7 @@ _TAIL_DEGREE = {f32: 9, f64: 22}
 _TAIL_SCALE = 0.25
 
 
-def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
+def polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
     """Horner's rule, with the constant term first."""
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in coefficients[-3::-1]:
@@ -43,7 +43,7 @@ def exp(x: Tile) -> Tile:
     shifted = fma(x, 1 / math.log(2), shift)
     n = shifted - shift
     rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    result = _polynomial(rest, [1 / math.factorial(power) for power in range(_EXP_DEGREE[format] + 1)])
+    result = polynomial(rest, [1 / math.factorial(power) for power in range(_EXP_DEGREE[format] + 1)])
     # 2^n as two factors, since it may itself be out of range. The shift's own bits fall off the top.
     whole = shifted.bitcast(SIGNED[format.bits])
     for half in (whole >> 1, whole - (whole >> 1)):
@@ -54,12 +54,17 @@ def exp(x: Tile) -> Tile:
 def exp2(x: Tile) -> Tile:
     """2^x. It is quicker than `exp`, because it gives zero below 2^-126.5 and infinity from 2^127.5 (in f32)."""
     format = _real(x)
-    x = minimum(format.bias + 1, maximum(-format.bias, x))
+    terms = [math.log(2) ** power / math.factorial(power) for power in range(_EXP_DEGREE[format] + 1)]
+    return exp2_within(minimum(format.bias + 1, maximum(-format.bias, x)), terms)
+
+
+def exp2_within(x: Tile, terms: Sequence[float]) -> Tile:
+    """2^x for x within the exponents' range, from a polynomial that gives it between -1/2 and 1/2."""
+    format = _real(x)
     # The shift rounds to an integer, and leaves it in the low bits with the exponent's bias added.
     shift = 1.5 * 2.0**format.mantissa + format.bias
     shifted = x + shift
-    terms = [math.log(2) ** power / math.factorial(power) for power in range(_EXP_DEGREE[format] + 1)]
-    rest = _polynomial(x - (shifted - shift), terms)
+    rest = polynomial(x - (shifted - shift), terms)
     return rest * (shifted.bitcast(SIGNED[format.bits]) << format.mantissa).bitcast(format)
 
 
@@ -71,7 +76,7 @@ def log(x: Tile) -> Tile:
     n = bits - scalar(math.sqrt(0.5), format).bitcast(whole) >> format.mantissa
     m = (bits - (n << format.mantissa)).bitcast(format)
     s = (m - 1) / (m + 1)
-    series = s * _polynomial(s * s, [2 / (2 * power + 1) for power in range(_LOG_TERMS[format])])
+    series = s * polynomial(s * s, [2 / (2 * power + 1) for power in range(_LOG_TERMS[format])])
     power = where(tiny, n - format.mantissa, n).to(i32).to(format)
     result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, series))
     return where((x > 0) & (x < math.inf), result, where(x == 0, -math.inf, where(x < 0, math.nan, x)))
@@ -80,7 +85,7 @@ def log(x: Tile) -> Tile:
 def tanh(x: Tile) -> Tile:
     # Near zero, exp(2x) - 1 would cancel, so its series is summed instead.
     twice = 2 * minimum(20, abs(x))
-    series = twice * _polynomial(twice, [1 / math.factorial(power + 1) for power in range(_EXP_DEGREE[_real(x)] + 1)])
+    series = twice * polynomial(twice, [1 / math.factorial(power + 1) for power in range(_EXP_DEGREE[_real(x)] + 1)])
     grown = where(twice < 0.5, series, exp(twice) - 1)
     return where(x == 0, x, where(x < 0, -grown, grown) / (grown + 2))
 
@@ -93,7 +98,7 @@ def normal_cdf(x: Tile) -> Tile:
     """The standard normal distribution function, accurate in its lower tail too."""
     density = exp(x * x * -0.5)
     t = 1 / fma(abs(x), _TAIL_SCALE, 1)
-    tail = density * t * _polynomial(fma(t, 2, -1), _tail_coefficients(x.format))
+    tail = density * t * polynomial(fma(t, 2, -1), _tail_coefficients(x.format))
     return where(x < 0, tail, 1 - tail)
 
 

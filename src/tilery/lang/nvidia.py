@@ -14,7 +14,7 @@ from tilery.layout import Layout
 
 __all__ = [
     "TensorMap", "admit_next", "await_previous", "claim_registers", "cluster_barrier", "copy_async", "copy_commit",
-    "copy_wait", "descriptor", "fma_pairs", "load_matrices", "mbarrier_arrive", "mbarrier_arrive_at", "mbarrier_init",
+    "copy_wait", "descriptor", "fma_pairs", "limit_registers", "load_matrices", "mbarrier_arrive", "mbarrier_arrive_at", "mbarrier_init",
     "mbarrier_wait", "proxy_fence", "release_registers", "stop", "store_commit", "store_wait", "tensor_load",
     "tensor_store", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_read", "wgmma_wait", "wgmma_zeros",
 ]  # fmt: skip
@@ -176,6 +176,11 @@ def wgmma_wait(groups: int = 0) -> None:
 def stop() -> None:
     """End the lanes that run this. A warpgroup that has released registers must not run on into others' code."""
     builder().effect("stop")
+
+
+def limit_registers(most: int) -> None:
+    """Hold each thread of the kernel to so many, so that more workgroups fit a multiprocessor."""
+    builder().effect("limit_registers", detail=most)
 
 
 def release_registers(keep: int) -> None:

@@ -30,6 +30,7 @@ def trace(recipe: Stream) -> Function:
     problem, (down, across) = recipe.problem, recipe.grid
 
     def matmul(m: tl.Index = problem.m, **pointers: tl.Tile) -> None:
+        tl.nvidia.limit_registers(recipe.cap)
         size = max(recipe.stages * recipe.stage_bytes, 4 * WAVES * recipe.rows * (recipe.columns + _PADDING))
         ring = Ring(tl.scratch(size, alignment=ATOM_BYTES), recipe.stages, recipe.stage_bytes, WAVES)
         wave, program = wave_number(), tl.program_id().to(tl.u32)
@@ -113,47 +114,51 @@ class _Sums:
     def __init__(self, recipe: Stream, ring: Ring, wave: tl.Tile) -> None:
         self.recipe, self.ring, self.wave, self.lane = recipe, ring, wave, tl.lane_id() % 32
         self.bits, self.tiles = recipe.problem.b.format.bits, (recipe.columns // 16, recipe.rows // 8)
-        self.units = STEP * self.bits // 128  # of 16 bytes, in each column's step
         self.zeros = tl.full(recipe.instruction.c.layout, 0, tl.f32)
         self.totals = {place: tl.Variable(self.zeros) for place in product(*map(range, self.tiles))}
+        # Where this lane reads in a stage. A column's step is `units` of 16 bytes, and a lane gets a word of each.
+        self.units = units = STEP * self.bits // 128
+        lane, (weights, a, _) = self.lane, recipe.sizes
+        pairs = (wave * units + unit + lane // 16 % units for unit in range(0, units, 2))
+        self.in_weights = [_in_boxes(lane % 16, 16 * each, recipe.columns) for each in pairs]
+        runs = (wave * STEP * 2 + (4 * unit + lane % 4) * 16 // units for unit in range(units))
+        self.in_a = [weights + _in_boxes(_reversed(lane // 4), each, recipe.rows) for each in runs]
+        self.in_scales: list[tl.Tile] = []
+        if level := recipe.level:
+            columns = (tl.minimum(first + lane, recipe.columns - 1) for first in range(0, recipe.columns, 32))
+            line = wave * STEP // level.span * recipe.columns
+            self.in_scales = [weights + a + (line + each) * level.format.bytes for each in columns]
 
     def add(self, stage: tl.Tile) -> None:
-        recipe, start = self.recipe, self.ring.start(stage)
-        weights = [self._weights(start, tile) for tile in range(self.tiles[0])]
-        rows = [self._operands("b", [self._row(start + recipe.sizes[0], tile)]) for tile in range(self.tiles[1])]
-        scales = self._scales(start + sum(recipe.sizes[:2])) if recipe.scales else []
-        tl.barrier("wave", "scratch")
-        self.ring.release(stage)
-        for tile, halves in enumerate(weights):
-            left = self._operands("a", [*map(self._decoded, halves)])
+        start = self.ring.start(stage)
+        rows = [self._operands("b", [self._row(start + tile * ATOM_BYTES)]) for tile in range(self.tiles[1])]
+        scales = [self._decoded_scale(start + each) for each in self.in_scales]
+        for tile in range(self.tiles[0]):
+            left = self._operands("a", self._weights(start + tile * 2 * ATOM_BYTES))
             scale = self._scale(scales, tile) if scales else None
             for across, right in enumerate(rows):
                 total = self.totals[tile, across]
                 part = total.value if scale is None else self.zeros
                 for pair in zip(left, right, strict=True):
-                    part = tl.issue(recipe.instruction, *pair, part)
+                    part = tl.issue(self.recipe.instruction, *pair, part)
                 total.value = part if scale is None else tl.fma(part, scale, total.value)
+        tl.barrier("wave", "scratch")
+        self.ring.release(stage)
 
-    def _weights(self, start: tl.Tile, tile: int) -> list[tl.Tile]:
-        """A word from each unit, for a column of B and for the eighth after it."""
-        count, loaded = min(2 * self.units, 4), []
-        for unit in range(0, self.units, 2):
-            byte = (self.wave * self.units + unit + self.lane % (8 * count) // 16) * 16
-            place = start + _in_boxes(self.lane % 16, byte, self.recipe.columns) + tile * 2 * ATOM_BYTES
-            loaded.append(tl.Tile(words.vector(count), tl.nvidia.load_matrices(place, count).values))
-        return [words.pick(loaded, range(half, 2 * self.units, 2)) for half in (0, 1)]
+    def _weights(self, start: tl.Tile) -> list[tl.Tile]:
+        """This lane's values, in a column of B and in the eighth after it."""
+        problem, count = self.recipe.problem, min(2 * self.units, 4)
+        loaded = [tl.nvidia.load_matrices(start + each, count).values for each in self.in_weights]
+        both = [tl.Tile(words.vector(count), each) for each in loaded]
+        halves = [words.pick(both, range(half, 2 * self.units, 2)) for half in (0, 1)]
+        if self.bits == 16:
+            return halves
+        return [decoded(each, problem.b.format, problem.a.format, 16 // self.bits) for each in halves]
 
-    def _decoded(self, stored: tl.Tile) -> tl.Tile:
-        problem = self.recipe.problem
-        return stored if self.bits == 16 else decoded(stored, problem.b.format, problem.a.format, 16 // self.bits)
-
-    def _row(self, start: tl.Tile, tile: int) -> tl.Tile:
+    def _row(self, start: tl.Tile) -> tl.Tile:
         """The elements of A that meet this lane's weights."""
-        length, runs = 4 // self.units, []
-        for unit in range(self.units):
-            byte = self.wave * STEP * 2 + (4 * unit + self.lane % 4) * 4 * length
-            place = start + _in_boxes(_reversed(self.lane // 4), byte, self.recipe.rows) + tile * ATOM_BYTES
-            runs.append(tl.load(words.view(place, tl.u32, length, 4 * length), words.vector(length)))
+        length = 4 // self.units
+        runs = [tl.load(words.view(start + each, tl.u32, length, 4 * length), words.vector(length)) for each in self.in_a]
         return in_decoded_order(words.join(runs), self.bits)
 
     def _operands(self, name: str, runs: list[tl.Tile]) -> list[tl.Tile]:
@@ -163,15 +168,11 @@ class _Sums:
         picked = (words.recast(words.pick(runs, order), fragment.carrier[0]) for order in orders)
         return [tl.Tile(tl.operand_layout(self.recipe.instruction, name), each.values) for each in picked]
 
-    def _scales(self, start: tl.Tile) -> list[tl.Tile]:
+    def _decoded_scale(self, address: tl.Tile) -> tl.Tile:
         """Four lanes need each scale. One lane decodes it, and the others ask that lane."""
-        recipe, coding = self.recipe, self.recipe.problem.b.coding
-        assert coding
-        format, span, _ = coding.format.scales[0]
-        line = self.wave * STEP // span * recipe.columns
-        columns = (tl.minimum(first + self.lane, recipe.columns - 1) for first in range(0, recipe.columns, 32))
-        stored = (tl.peek(start + (line + each) * format.bytes, codes.container(format)) for each in columns)
-        return [codes.decode(each, format, tl.f32) for each in stored]
+        level = self.recipe.level
+        assert level
+        return codes.decode(tl.peek(address, codes.container(level.format)), level.format, tl.f32)
 
     def _scale(self, scales: list[tl.Tile], tile: int) -> tl.Tile:
         lanes = (tile % 2 * 16 + half + self.lane // 4 for half in (0, 8))

@@ -25,6 +25,7 @@ from tilery.kernels.hopper.tensors import (
     require_small_coordinates,
 )
 from tilery.kernels.problem import Problem
+from tilery.scaled_formats import Scale
 
 MOST_ROWS = 32
 WAVES, STEP = 8, 32  # each wave takes its own step of K from every stage
@@ -44,6 +45,7 @@ class Stream(NamedTuple):
     a: Mapped
     given_m: int = 0  # if not 0, each launch gives this as M, and `problem` has it rounded up to whole tiles
     early: int = 1
+    cap: int = 96
 
     def in_size_class(self) -> Stream:
         m = self.problem.m
@@ -57,6 +59,12 @@ class Stream(NamedTuple):
     @property
     def maps(self) -> tuple[tuple[int, tl.nvidia.TensorMap], ...]:
         return maps_of(self.problem, self.weights, self.scales, self.a)
+
+    @property
+    def level(self) -> Scale | None:
+        """The scale that changes along K, if any does."""
+        coding = self.problem.b.coding
+        return coding.format.scales[0] if coding and self.scales else None
 
     @property
     def threads(self) -> int:
