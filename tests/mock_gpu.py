@@ -10,7 +10,7 @@ import torch
 
 from tilery import codegen, emulator
 from tilery.ir.nvidia_rules import TENSOR_OPERAND
-from tilery.runtime import device
+from tilery.runtime import cuda, device
 
 LAUNCH_FAILED = 719  # in CUDA and in HIP
 SIDE_STREAM = 0x7F00_1234_5678
@@ -127,6 +127,7 @@ class MockGpu:
     def restart(self):
         """Forget what a new process would not know."""
         device.device_at.cache_clear()
+        cuda._direct.cache_clear()
 
     @property
     def current(self):

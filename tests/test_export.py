@@ -281,7 +281,7 @@ def test_hoppers_header_describes_its_tensor_maps(tmp_path):
     _binary_of(kernel)
     header = tilery.export(kernel, "gemm", tmp_path)[0]
     said = macros(header)
-    assert "(const void *a, const void *b, void *out, CUtensorMap map0, CUtensorMap map1)" in header.read_text()
+    assert "void *out, CUtensorMap map0, CUtensorMap map1, CUtensorMap map2)" in header.read_text()
     assert (said["MAP0_SHAPE"][:9], said["MAP0_STRIDES"][:4], said["MAP0_SWIZZLE"]) == ("{192, 256", "{384", "3")
     assert said["DYNAMIC_SHARED_BYTES"] == said["SHARED_BYTES"]
     assert run_c(tmp_path, "gemm", "uint64_t shape[] = GEMM_MAP1_SHAPE; return (int)shape[0];").returncode == 192

@@ -130,10 +130,10 @@ def test_prepared_weights_are_copied_once_and_k_is_split(gpu):
 @pytest.mark.parametrize(
     ("gpu", "target"), [("sm_75", "sm_75"), ("sm_90", "sm_90a"), ("sm_121", "sm_89")], indirect=["gpu"]
 )
-def test_nvidia_splits_k_for_quantized_weights(gpu, target):
+def test_nvidia_takes_few_rows_in_two_launches_and_hopper_in_one(gpu, target):
     x, weights = random((2, 2048), np.float16), tilery.quantize(random((2048, 64)), "int4")
     assert_product(tilery.matmul(on_gpu(x), weights).cpu().numpy(), x, weights.dequantize())
-    assert len(gpu.launches) == 4
+    assert len(gpu.launches) == 2 * (1 if target == "sm_90a" else 2)  # with the known product
     assert f".target {target}\n" in gpu.modules[-1]
 
 
@@ -209,7 +209,7 @@ def test_hopper_gets_a_map_for_each_address_and_a_workgroup_for_each_multiproces
     a, b, out = on_gpu(A), on_gpu(B), on_gpu(A @ B)
     for _ in range(2):
         tilery.matmul(a, b, out=out)
-    assert (gpu.grids, len(gpu.maps), gpu.contexts) == ([1, PROCESSORS, PROCESSORS], 4, [])
+    assert (gpu.grids, len(gpu.maps), gpu.contexts) == ([1, PROCESSORS, PROCESSORS], 6, [])
     gpu.contexts.append(CONTEXTS[0])
     assert_product(tilery.matmul(on_gpu(-A), b).cpu().numpy(), -A, B)
     assert gpu.contexts == [CONTEXTS[0]]
@@ -246,9 +246,11 @@ def test_every_error_of_cudas_is_reported(gpu):
     names = "cuDriverGetVersion cuDeviceGet cuDevicePrimaryCtxRetain cuDeviceGetAttribute cuGetProcAddress"
     names += " cuCtxGetCurrent cuCtxPushCurrent cuModuleGetFunction cuFuncSetAttribute cuTensorMapEncodeTiled"
     for name in (*names.split(), "cuLaunchKernelEx", "cuCtxPopCurrent"):
+        gpu.restart()  # or what has been loaded would not be loaded again
         gpu.failures = {name: LAUNCH_FAILED}
         with pytest.raises(TileryError, match=f"{name} failed with CUDA_ERROR_LAUNCH_FAILED"):
             tilery.matmul(a, b)
+    gpu.restart()
     gpu.failures, gpu.chip = {}, "sm_100"
     with pytest.raises(TileryError, match="CUDA_ERROR_INVALID_PTX; ptxas fatal: not for this chip"):
         tilery.matmul(a, b)

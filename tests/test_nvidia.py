@@ -53,10 +53,10 @@ def test_sm_120_applies_block_scales_in_the_instruction(at, pair):
 @pytest.mark.parametrize("activations", ["f16", "bf16"])
 @pytest.mark.parametrize(("rows", "weights"), [(1, "mxfp4"), (16, "int4"), (5, "fp8"), (32, "int8"), (3, "mxfp8_e5m2")])
 def test_few_rows_decode_weights_in_registers(activations, rows, weights):
-    notes = " ".join(tilery.compile_matmul("sm_90", rows, 72, 2080, a=activations, b=weights).notes)
+    notes = " ".join(tilery.compile_matmul("sm_89", rows, 72, 2080, a=activations, b=weights).notes)
     assert "transpose is computed" in notes and "cp.async brings" in notes
     (a, _), (b, values), bias = operand(activations, (rows, 2080), 1), operand(weights, (2080, 72), 0), random((72,))
-    assert_product(tilery.matmul(a, b, bias=bias, out_dtype="f32", emulate="sm_90"), a, values, bias)
+    assert_product(tilery.matmul(a, b, bias=bias, out_dtype="f32", emulate="sm_89"), a, values, bias)
 
 
 @pytest.mark.parametrize("wide", [np.float16, bfloat16])
@@ -117,8 +117,8 @@ def conflicts_in_the_pipeline(target, a, b, order, m=4096):
         *((target, "f16", "f16", order) for target in ("sm_75", "sm_80", "sm_86") for order in "CF"),
         ("sm_80", "i8", "i8", "F"),
         ("sm_120", "mxfp4", "mxfp4", "F"),
-        ("sm_90", "bf16", "mxfp4", "F", 1),
-        ("sm_90", "bf16", "fp8", "F", 1),
+        ("sm_80", "bf16", "mxfp4", "F", 1),
+        ("sm_80", "bf16", "fp8", "F", 1),
     ],
 )
 def test_the_main_loop_has_no_bank_conflicts(case):
@@ -142,8 +142,8 @@ def test_it_would_have_some_without_the_swizzle(monkeypatch):
         ("sm_80", "f32", "f32", {"precision": "tf32"}, "m16n8k8.row.col.f32.tf32", "ldmatrix"),
         ("sm_86", "f32", "f32", {}, "fma.rn.f32", ""),
         ("sm_89", "e4m3", "e5m2", {"b_layout": "nk"}, "m16n8k32.row.col.f32.e4m3.e5m2", "cp.async"),
-        ("sm_90", "bf16", "mxfp4", {"m": 1, "n": 14336}, "m16n8k16.row.col.f32.bf16", "fma.rn.bf16x2"),
-        ("sm_90", "f16", "int4", {"m": 16, "n": 14336}, "m16n8k16.row.col.f32.f16", "fma.rn.f16x2"),
+        ("sm_80", "bf16", "mxfp4", {"m": 1, "n": 14336}, "m16n8k16.row.col.f32.bf16", "fma.rn.bf16x2"),
+        ("sm_89", "f16", "int4", {"m": 16, "n": 14336}, "m16n8k16.row.col.f32.f16", "fma.rn.f16x2"),
         ("sm_100", "i8", "i8", {}, "m16n8k32.row.col.s32.s8", "ldmatrix"),
         ("sm_120", "mxfp4", "mxfp4", {}, "kind::mxf4.block_scale", "cp.async"),
         ("sm_120", "nvfp4", "nvfp4", {}, "scale_vec::4X", "cp.async"),

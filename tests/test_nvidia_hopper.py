@@ -1,5 +1,7 @@
 """Hopper's warp-specialised kernel: right in the emulator, clean through ptxas, and guarded by the checks."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -20,23 +22,24 @@ def on_hopper(a, b, **options):
     """The emulated product, which must have come from the warp-specialised kernel."""
     with emulator.counting() as runs:
         got = tilery.matmul(a, b, emulate="sm_90", **options)
-    assert any("hopper" in line[0] for line in runs[0].by_line)
-    assert not any(each.bank_conflicts for line, each in runs[0].by_line.items() if got.itemsize == 2)
+    assert any(line[0].endswith("hopper/matmul.py") for line in runs[0].by_line)
+    assert runs[0].bank_conflicts == 0 or got.itemsize > 2  # wider results meet in pairs on their way out
     return got
 
 
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
-@pytest.mark.parametrize(("waves", "columns"), [(8, 256), (8, 64), (4, 128)])
-def test_each_tile_takes_each_order_with_ragged_edges(orders, waves, columns):
+@pytest.mark.parametrize(("waves", "columns"), [(8, 256), (8, 64), (4, 128), (4, 192)])
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_each_tile_takes_each_order_with_ragged_edges(orders, waves, columns, cluster):
     a, b = random((136, 200), np.float16).copy(orders[0]), random((200, 264), np.float16).copy(orders[1])
-    schedule = {"instruction": wgmma(columns), "waves_m": waves, "stages": 3}
+    schedule = {"instruction": wgmma(columns), "waves_m": waves, "stages": 3, "cluster": cluster}
     assert_product(on_hopper(a, b, schedule=schedule), a, b)
 
 
 @pytest.mark.parametrize(
     ("left", "right"), [(bfloat16, bfloat16), (np.int8, np.int8), (np.uint8, np.int8), (e4m3, e4m3), (e4m3, e5m2)]
 )
-@pytest.mark.parametrize("shape", [(128, 128, 256), (17, 37, 16), (70, 131, 1200)])
+@pytest.mark.parametrize("shape", [(128, 128, 256), (33, 37, 16), (70, 131, 1200)])
 def test_each_type(left, right, shape):
     m, n, k = shape
     a, b = random((m, k), left), random((n, k), right).T
@@ -75,20 +78,26 @@ def test_any_out_is_written_and_no_neighbour_is_read():
     assert np.isnan(out[:, ::2]).all()
 
 
-def run_persistently(function, programs, m=384, n=64, k=320):
+def run_persistently(function, programs, m=512, n=128, k=320):
     a, b, out = random((m, k), np.float16), random((k, n), np.float16), np.empty((m, n), np.float32)
     emulator.run(function, [Buffer(a, "input"), Buffer(b, "input"), Buffer(out, "output")], programs)
     assert_product(out, a, b)
 
 
-def small_ring(m=384, n=64, waves=8):
-    schedule = {"instruction": wgmma(64), "waves_m": waves, "stages": 2}
+def small_ring(m=512, n=128, waves=8, cluster=1):
+    schedule = {"instruction": wgmma(64), "waves_m": waves, "stages": 2, "cluster": cluster}
     return tilery.compile_matmul("sm_90", m, n, 320, a="f16", out="f32", schedule=schedule).function
 
 
-@pytest.mark.parametrize("programs", [1, 7, 23])
-def test_a_grid_of_any_size_covers_every_tile(programs):
-    run_persistently(small_ring(11 * 64, 128, waves=4), programs, 11 * 64, 128)
+@pytest.mark.parametrize("clusters", [1, 7, 23])
+@pytest.mark.parametrize(("cluster", "n"), [(1, 128), (2, 128), (2, 192)])
+def test_a_grid_of_any_size_covers_every_tile(clusters, cluster, n):
+    run_persistently(small_ring(11 * 64, n, 4, cluster), clusters * cluster, 11 * 64, n)
+
+
+def test_a_grid_is_whole_clusters():
+    with pytest.raises(tilery.TileryError, match="clusters of 2 programs"):
+        run_persistently(small_ring(cluster=2), 3)
 
 
 def _ops(block, name):
@@ -101,30 +110,44 @@ def _ops(block, name):
 
 # An operation, which of its kind, and its new detail; or None to leave it out.
 @pytest.mark.parametrize(
-    ("name", "which", "detail", "words"),
+    ("cluster", "name", "which", "detail", "words"),
     [
-        ("barrier", 0, None, "race|before any mbarrier_init"),
-        ("mbarrier_wait", 0, None, "race"),  # the producer overwrites a stage early
-        ("mbarrier_wait", 1, None, "race|garbage|deadlock"),  # the consumers do not wait for it
-        ("mbarrier_init", 1, 4, "race"),  # one warpgroup frees a stage for both
-        ("mbarrier_arrive", 0, 128 * 128, "race|deadlock"),  # B's bytes are not announced
-        ("mbarrier_arrive", 2, None, "deadlock"),  # a tile's last stage is never freed
-        ("wgmma_wait", 0, 2, "race.*\n.*\n.*wgmma"),  # a stage is freed while it is read
-        ("wgmma_wait", 1, 1, "may still be writing"),
-        ("wgmma_fence", 0, None, "no wgmma_fence"),
-        ("release_registers", 0, 48, "registers that no warpgroup releases"),
-        ("barrier", 1, None, "race"),
-        ("barrier", 2, None, "race"),
+        (1, "barrier", 0, None, "race|before any mbarrier_init"),
+        (1, "mbarrier_wait", 0, None, "race"),  # the producer overwrites a stage early
+        (1, "mbarrier_wait", 1, None, "race|garbage|deadlock"),  # the consumers do not wait for it
+        (1, "mbarrier_init", 1, 4, "race"),  # one warpgroup frees a stage for both
+        (1, "mbarrier_arrive", 0, 128 * 128, "race|deadlock"),  # B's bytes are not announced
+        (1, "mbarrier_arrive", 2, None, "deadlock"),  # a tile's last stage is never freed
+        (1, "wgmma_wait", 0, 2, "race.*\n.*\n.*wgmma"),  # a stage is freed while it is read
+        (1, "wgmma_wait", 1, 1, "may still be writing"),
+        (1, "wgmma_fence", 0, None, "no wgmma_fence"),
+        (1, "release_registers", 0, 48, "registers that no warpgroup releases"),
+        (1, "store_wait", 0, 2, "race.*\n.*\n.*TMA"),  # a buffer is filled again while it drains
+        (1, "store_wait", -1, None, "may end while this tensor_store"),
+        (1, "store_commit", 0, None, "race"),
+        (1, "proxy_fence", 1, None, "only after a proxy_fence"),
+        (2, "mbarrier_init", 1, 8, "race"),  # one workgroup frees a stage for both
+        (2, "mbarrier_wait", 1, None, "may end while this mbarrier_arrive_at"),
+        (2, "mbarrier_arrive_at", 1, None, "deadlock"),
     ],
 )
-def test_each_step_of_the_protocol_is_needed(name, which, detail, words):
-    function = small_ring()
+def test_each_step_of_the_protocol_is_needed(cluster, name, which, detail, words):
+    function = small_ring(cluster=cluster)
     block, op = list(_ops(function.body, name))[which]
     if detail is None:
         block.ops.remove(op)
     op.detail = detail
     with pytest.raises(Finding, match=words):
-        run_persistently(function, 1)
+        run_persistently(function, cluster)
+
+
+def test_a_workgroup_must_wait_for_its_partners_mbarriers():
+    function = small_ring(cluster=2)
+    ((block, op),) = _ops(function.body, "cluster_barrier")
+    block.ops[block.ops.index(op)] = replace(op, name="barrier", detail=("workgroup", "all"))
+    block.ops.append(op)
+    with pytest.raises(Finding, match=r"race|before any mbarrier_init"):
+        run_persistently(function, 2)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +202,7 @@ def test_addresses_and_strides_that_tma_cannot_take():
     [
         ({"instruction": wgmma(256), "waves_m": 8, "stages": 5}, "from 2 to 4 stages"),
         ({"instruction": wgmma(256), "tiles_m": 2}, "only stages"),
+        ({"cluster": 2}, "beside an instruction that is a wgmma"),
         ({"instruction": wgmma(24)}, "m64n64k16"),
     ],
 )

@@ -16,6 +16,7 @@ def streamed(a, b, **options):
         got = tilery.matmul(a, b, emulate="sm_90", **options)
     (run,) = runs
     assert any(line[0].endswith("stream.py") for line in run.by_line)
+    assert run.bank_conflicts < run.matrix_instructions / 8 + 64  # only a few, as the sums are added up
     return got
 
 

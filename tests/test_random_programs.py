@@ -282,7 +282,7 @@ def check(seed, chips):
         (number,), on = tl.grid(out.shape[0]), Tiles(shape, seed)
         at = (0, 0) if is_aligned else [tl.load(corner[axis]) for axis in range(2)]
         for slot, tile in enumerate(program(seed, on, x, y, [tl.load(starts[at]) for at in range(3)], number)):
-            tl.store(out[number, slot, *map(tl.span, at, shape)], tile)
+            tl.store(out[number, slot, *map(tl.span, at, shape, strict=False)], tile)
 
     is_aligned = corner == (0, 0)
     expected = np.full((programs, RESULTS, *edges), 77.0)

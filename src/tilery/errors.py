@@ -10,10 +10,10 @@ class TileryError(Exception):
 
 # As in pyproject.toml. Tilery is on no package index, so a command that names it could fetch a stranger's package.
 EXTRAS = {
-    "amd": ["ziglang>=0.14"],
-    "nvidia": ["cuda-bindings>=12.8", "nvidia-cuda-nvcc>=13"],
-    "torch": ["torch>=2.6"],
-    "checkpoints": ["gguf>=0.18", "safetensors>=0.5"],
+    "amd": ["ziglang>=0.17"],
+    "nvidia": ["cuda-bindings>=12.9", "nvidia-cuda-nvcc>=13.5"],
+    "torch": ["torch>=2.9"],
+    "checkpoints": ["gguf>=0.19", "safetensors>=0.8"],
 }
 
 

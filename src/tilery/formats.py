@@ -1,7 +1,5 @@
 """Number formats as declarative records."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cache, lru_cache

@@ -15,8 +15,6 @@ The 16x8 accumulator of NVIDIA's mma.sync, for example:
     lane 5 = digits (1, 1) -> row 1, column 2;  its element 3 = digits (1, 1) -> 8 rows and 1 column further
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
@@ -82,7 +80,7 @@ class Layout(NamedTuple):
     def tiled(self, shape: Point) -> Layout:
         """This layout repeated in further registers, last axis fastest, until it covers `shape`."""
         shape = known_shape(shape)
-        if len(shape) != len(self.shape) or any(map(mod, shape, self.shape)):
+        if len(shape) != len(self.shape) or any(map(mod, shape, self.shape, strict=True)):
             raise TileryError(f"a {shape} tile is not a whole number of {self.shape} pieces")
         more = [Dim("register", shape[axis] // part, axis, part) for axis, part in enumerate(self.shape)]
         return Layout(shape, self.dims + tuple(dim for dim in reversed(more) if dim.size > 1)).checked()
@@ -142,7 +140,7 @@ def _check(layout: Layout) -> None:
 
 
 def shifted(point: Point, by: Point) -> Point:
-    return tuple(map(int.__add__, point, by))
+    return tuple(map(int.__add__, point, by, strict=True))
 
 
 @lru_cache(maxsize=1024)

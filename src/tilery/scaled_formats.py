@@ -5,8 +5,6 @@
 Each scale or offset serves `span` consecutive elements along K.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cache
 from math import lcm

@@ -1,7 +1,5 @@
 """What comes between a plan that uses AMX and running it here: Linux's permission, and a known answer."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from functools import cache

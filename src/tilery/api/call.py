@@ -1,7 +1,5 @@
 """Everything about a matmul call that depends only on its operands' signatures, worked out once."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any

@@ -1,7 +1,5 @@
 """`tilery.compile_matmul`: a kernel for any target, whether or not that chip is here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -4,8 +4,6 @@ Equal parts run as one batch. Their sum is the bias of what is left of K, whose 
 The cut depends only on the shape, so the result's bits do not depend on the number of threads.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 

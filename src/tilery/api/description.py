@@ -1,7 +1,5 @@
 """An instruction's facts as plain data, and that data as text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

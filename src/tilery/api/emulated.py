@@ -1,7 +1,5 @@
 """`tilery.matmul(..., emulate=TARGET)`: the same call, with that target's kernels run in the emulator."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod

@@ -1,7 +1,5 @@
 """`tilery.explain`: all that the catalog knows about an instruction, or about one line of assembly."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A plan's kernel on a real GPU, and the small known product that it must get right before it is trusted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Quantized operands in the form that GPU kernels read. `kernels.gpu.memory` describes it."""
 
-from __future__ import annotations
-
 from math import prod
 from typing import Any
 

@@ -44,7 +44,7 @@ def disassemble(data: bytes | str, target: str) -> str:
         data = hex_bytes(data, in_words=chip.architecture == "amd")
     try:
         code = memoryview(data).tobytes()
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TileryError(f"disassemble takes bytes, not {type(data).__name__}") from None
     if not code:
         raise TileryError("there are no bytes to disassemble")

@@ -1,7 +1,5 @@
 """`tilery.matmul`. A warm call only reads its operands' signatures, looks up their plan and runs it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """`tilery.mma`: one instruction's arithmetic, bit for bit, on users' arrays."""
 
-from __future__ import annotations
-
 import sys
 from math import prod
 from typing import Any
@@ -60,7 +58,7 @@ def mma(
             if record.sparse and index is None:
                 codes["a"], codes["index"] = _compressed(codes["a"], record)
             d[first : part.stop] = numerics.multiply_add(record, chip, **codes)
-    except (MemoryError, ValueError):
+    except MemoryError, ValueError:
         raise TileryError(f"a result of shape {batch + shape} cannot be allocated; pass a smaller batch") from None
     d = d.reshape(batch + shape)
     if any(map(is_tensor, given.values())):

@@ -1,7 +1,5 @@
 """`tilery.matmul` for tensors on a GPU: on their own device, and on its current stream."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from math import gcd
 from typing import Any

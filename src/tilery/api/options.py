@@ -1,7 +1,5 @@
 """Checking element types and options, the same way for every front door."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any

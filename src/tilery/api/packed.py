@@ -1,7 +1,5 @@
 """`tilery.pack`: a right operand laid out once, for reuse."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Cells under the names that a person reads: A[3][5] is in v41{19}.[31:16]."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -79,7 +77,7 @@ def select(found: list[Place], **wanted: int) -> list[Place]:
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(str.ljust, map(str, row), widths, strict=True)).rstrip() for row in rows)
 
 
 def _grid(corner: str, entries: list[tuple[int, tuple[int, str], str]]) -> str:

@@ -3,8 +3,6 @@
 `kernels.cpu.planes` describes the layout. Here a code is the low bits of a byte, and a scale is in its container.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cache, reduce
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """`tilery.quantize`."""
 
-from __future__ import annotations
-
 from math import prod
 from typing import Any
 
@@ -74,8 +72,12 @@ class _Quantizer:
         if not self.has_outer:
             return np.ones(width, np.float32)
         if self.format.per_tensor and index not in self._per_tensor:  # two threads may both do this, harmlessly
-            self._per_tensor[index] = self._largest(index, slice(0, self.n)).max()
-        largest = np.full(width, self._per_tensor[index]) if self.format.per_tensor else self._largest(index, columns)
+            self._per_tensor[index] = self._largest(index, slice(0, self.n)).max().item()
+        largest = (
+            np.full(width, self._per_tensor[index], np.float32)
+            if self.format.per_tensor
+            else self._largest(index, columns)
+        )
         reach = self.format.element.max * prod(level.format.max for level in self.format.scales[:-1])
         return np.where(largest == 0, np.float32(1), np.maximum(largest / reach, np.finfo(np.float32).tiny))
 

@@ -1,7 +1,5 @@
 """Operands that are kept as codes and scales."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import prod

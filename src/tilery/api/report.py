@@ -1,7 +1,5 @@
 """What a compiled kernel is made of, read from its assembly, and why."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """NumPy's rules for the shapes of a matmul, turned into one batched problem."""
 
-from __future__ import annotations
-
 from itertools import zip_longest
 
 from tilery.api.packed import PackedForm

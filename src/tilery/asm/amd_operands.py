@@ -43,7 +43,7 @@ class Operand(NamedTuple):
     registers: int
     piece: Piece
 
-    def overlaps(self, other: "Operand") -> bool:
+    def overlaps(self, other: Operand) -> bool:
         ends = (each.code + each.registers for each in (self, other))
         return self.kind == other.kind and max(self.code, other.code) < min(ends)
 

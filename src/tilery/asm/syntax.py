@@ -1,7 +1,5 @@
 """A line of assembly, cut into pieces that remember their place so that an error can point at one."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -25,7 +25,9 @@ def _two_by_two(
     rows = Layout.of((2, k), element=[(k, 1, 1), (2, 0, 1)])
     sums = Layout.of((2, 2), element=[(2, 1, 1), (2, 0, 1)])
     # With its operands exchanged, the instruction computes the transpose.
-    a, b, c = map(Fragment, formats, (rows, rows.transposed(), sums if order == "cab" else sums.transposed()))
+    a, b, c = map(
+        Fragment, formats, (rows, rows.transposed(), sums if order == "cab" else sums.transposed()), strict=True
+    )
     call = whole_vectors(f"llvm.aarch64.neon.{name}{suffix}", order, 16, *formats)
     return Instruction(name, a, b, c, (feature,), call, arithmetic)
 

@@ -34,7 +34,7 @@ def dot_product(
         Layout.of((1, sums), element=[(sums, 1, 1)]),
     )
     along_k = (Layout.vectors((1, k), k), Layout.vectors((k, 1), k, axis=0), Layout.vectors((1, 1, sums), sums))
-    fragments = (map(Fragment, formats, layouts) for layouts in (by_column, along_k))
+    fragments = (map(Fragment, formats, layouts, strict=True) for layouts in (by_column, along_k))
     return [Instruction(name, a, b, c, needs, intrinsic, arithmetic) for a, b, c in fragments]
 
 

@@ -1,7 +1,5 @@
 """Finding an instruction by any of its names, setting its modifiers, and saying what would work instead."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +7,6 @@ from functools import cache
 from itertools import pairwise
 from math import log2
 from numbers import Integral
-from typing import TypeVar
 
 from tilery.catalog import TARGETS, instructions, support
 from tilery.catalog.operands import b1
@@ -19,7 +16,6 @@ from tilery.errors import TileryError
 from tilery.formats import Format, element, f32, tf32
 
 LONGEST_NAME = 200
-Record = TypeVar("Record", bound=Instruction | Support)
 
 # Other words for a modifier, tried where an instruction has none of that name. AMD's calculator uses these.
 _SYNONYMS = {
@@ -157,7 +153,7 @@ def legal_values(records: Iterable[Instruction | Support], name: str) -> list[in
     )
 
 
-def allowing(records: Sequence[Record], name: str, value: int) -> list[Record]:
+def allowing[Record: Instruction | Support](records: Sequence[Record], name: str, value: int) -> list[Record]:
     """Those of one mnemonic's records that take this value of a modifier. There must be some."""
     if found := [record for record in records if value in legal_values([record], name)]:
         return found

@@ -1,7 +1,5 @@
 """One operand of an instruction, and the cells of the register file that it occupies."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """The chips that Tilery compiles for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal

@@ -29,7 +29,7 @@ COMMANDS = {
 }
 
 
-def application(commands: Iterable[str] = COMMANDS) -> "typer.Typer":
+def application(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     import typer
 
     app = typer.Typer(

@@ -63,7 +63,7 @@ def run(
         raise Exit(1)
 
 
-def _print(outcomes: "list[Outcome]", host: str) -> None:
+def _print(outcomes: list[Outcome], host: str) -> None:
     headings = ("target", "ran on", "product", "instruction", "error", "time", "Gop/s", "vs NumPy")
     common.print_table(headings, map(_row, outcomes))
     places = {outcome.ran_on for outcome in outcomes}
@@ -85,7 +85,7 @@ def _print(outcomes: "list[Outcome]", host: str) -> None:
             print(f"\n{outcome.finding}")
 
 
-def _row(outcome: "Outcome") -> tuple[str, ...]:
+def _row(outcome: Outcome) -> tuple[str, ...]:
     error = "" if outcome.error is None else f"{outcome.error:.0e} ".replace("0e+00", "0")
     return (
         outcome.target,

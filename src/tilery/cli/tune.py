@@ -70,11 +70,11 @@ def tune(
         raise Exit(1)
 
 
-def _print(found: "Tuning", target: str, where: str, stored: bool) -> None:
+def _print(found: Tuning, target: str, where: str, stored: bool) -> None:
     default = next(each for each in found.trials if not each.choice)
     shown = [each for at, each in enumerate(found.trials) if at < SHOWN or each is default or each.is_wrong]
 
-    def row(each: "Trial") -> tuple[str, ...]:
+    def row(each: Trial) -> tuple[str, ...]:
         if each.failure:
             return _spelled(each.choice), "", f"{'FAILED' if each.is_wrong else 'refused'}: {each.failure}"
         cost = f"{each.cost * 1e3:.3g} ms" if found.measured else f"{each.cost:.3g}"
@@ -95,5 +95,5 @@ def _print(found: "Tuning", target: str, where: str, stored: bool) -> None:
         print("None is clearly faster than the default, which is stored as the winner.")
 
 
-def _spelled(choice: "Choice") -> str:
+def _spelled(choice: Choice) -> str:
     return ",".join(f"{name}={value}" for name, value in choice.items()) or "default"

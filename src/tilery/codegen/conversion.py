@@ -54,7 +54,9 @@ def _widen_bf16(out: Writer, value: Value) -> Operand:
 
 def _narrow_to_bf16(out: Writer, value: Operand, width: int) -> Operand:
     if "sm_80" in out.target.features:
-        return out.cast("bitcast", out.cast("fptrunc", value, vector_type("bfloat", width)), llvm_type(Type(u16, width)))
+        return out.cast(
+            "bitcast", out.cast("fptrunc", value, vector_type("bfloat", width)), llvm_type(Type(u16, width))
+        )
     # In integers, because x86's own instruction flushes subnormals.
     words = Type(u32, width)
     bits = out.cast("bitcast", value, llvm_type(words))

@@ -1,7 +1,5 @@
 """LLVM itself: text in, machine code out, and loading that code into this process."""
 
-from __future__ import annotations
-
 import os
 import threading
 from functools import cache

@@ -1,7 +1,5 @@
 """LLVM's spelling of types and constants, and the text of a function as it is written."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The interpreter's cases for the operations that touch memory or call out."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tilery.catalog.operands import TileFormat

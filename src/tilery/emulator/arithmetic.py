@@ -1,7 +1,5 @@
 """The interpreter's case for each operation that computes on one lane's registers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -38,7 +36,7 @@ def _shuffle(op: Op) -> Case:
     indices = np.array(op.detail)
 
     def from_two(first: Lanes, second: Lanes) -> Lanes:
-        outer, split = tuple(map(max, first.shape[:2], second.shape[:2])), first.shape[2]
+        outer, split = tuple(map(max, first.shape[:2], second.shape[:2], strict=True)), first.shape[2]
         both = np.empty((*outer, split + second.shape[2]), first.dtype)
         both[..., :split], both[..., split:] = first, second
         return both.take(indices, 2)

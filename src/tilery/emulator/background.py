@@ -6,8 +6,6 @@ issued, but nobody is ordered after that work until they have waited for it. So 
 too early is a race like any other.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -30,7 +28,9 @@ _ENGINES_OPS = {"wgmma", "wgmma_commit", "wgmma_wait", "wgmma_read", "store_comm
 def engine_waves(function: Function) -> int:
     if function.target.architecture != "nvidia":
         return 0
-    uses = any(op.name in _ENGINES_OPS or op.name in TENSOR_OPERAND or _takes_descriptor(op) for op in function.body.walk())
+    uses = any(
+        op.name in _ENGINES_OPS or op.name in TENSOR_OPERAND or _takes_descriptor(op) for op in function.body.walk()
+    )
     return (function.waves + MOST_COPIERS) * uses
 
 
@@ -87,5 +87,7 @@ class Background:
 
     def copier(self, *channel: Hashable) -> int:
         if channel not in self._copiers and len(self._copiers) == MOST_COPIERS:
-            raise TileryError(f"the emulator follows at most {MOST_COPIERS} mbarriers that count copies and waves that store")
+            raise TileryError(
+                f"the emulator follows at most {MOST_COPIERS} mbarriers that count copies and waves that store"
+            )
         return 2 * self._waves + self._copiers.setdefault(channel, len(self._copiers))

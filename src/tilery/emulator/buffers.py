@@ -1,7 +1,5 @@
 """The emulator's copies of a kernel's arrays. Users' own memory changes only once a run has ended well."""
 
-from __future__ import annotations
-
 import mmap
 from contextlib import suppress
 from typing import Any, Literal
@@ -34,7 +32,7 @@ def lazy_zeros(size: int) -> NDArray[np.uint8]:
         return np.zeros(size, np.uint8)
     try:
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise TileryError(f"the emulator cannot map {size} bytes; use a smaller problem or compact arrays") from None
     with suppress(OSError):  # little of a CPU task's scratch is touched
         mapping.madvise(mmap.MADV_NOHUGEPAGE)

@@ -4,8 +4,6 @@ Each access leaves a stamp with its wave's epoch, which every barrier or atomic 
 ordered after a stamp if it is the same lane's, or if its own wave's clock has reached that epoch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Any
 

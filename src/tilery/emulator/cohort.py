@@ -1,7 +1,5 @@
 """Workgroups that run at once, and their access to memory."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Protocol
 
@@ -54,7 +52,9 @@ class Cohort:
         engines = engine_waves(function)
         listed = self.waves + engines
         self._stamped = listed * self.wave  # threads of each program, as stamps count them
-        self.clocks = Clocks(first, programs, listed, launch.programs if launch.has_atomics else launch.cluster, engines)
+        self.clocks = Clocks(
+            first, programs, listed, launch.programs if launch.has_atomics else launch.cluster, engines
+        )
         self.arrived = np.zeros((programs, self.waves), bool)  # at the workgroup's barrier
         self.finished = self.arrived.copy()
         self.orders_all = np.ones(programs, bool)  # whether each wave that has arrived asked to order all memory

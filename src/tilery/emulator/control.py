@@ -1,7 +1,5 @@
 """Loops and branches, under masks. Each is a step that enters its body, and one that ends it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,21 +1,13 @@
 """The interpreter's cases for NVIDIA's ways of moving tiles: ldmatrix and cp.async."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from tilery.emulator import mbarriers
-from tilery.emulator.background import PIECE, Copy, swizzled
-from tilery.emulator.cohort import Cohort, Place
+from tilery.emulator.background import PIECE, Copy
 from tilery.emulator.mbarriers import require_space
-from tilery.emulator.statistics import Traffic
 from tilery.emulator.traffic import count_traffic
-from tilery.emulator.values import Lanes, uniform
+from tilery.emulator.values import Lanes
 from tilery.emulator.waves import Waves
-from tilery.formats import i64, tf32
 from tilery.ir import Op
-from tilery.ir.nvidia_rules import TensorMap
-
 
 
 def pointers(op: Op, waves: Waves, at: int, active: Lanes, scratch: bool) -> Lanes:

@@ -1,7 +1,5 @@
 """What the emulator raises when a kernel does something wrong."""
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 from tilery.errors import TileryError, quoted

@@ -1,7 +1,5 @@
 """Between a wave's registers and an instruction's matrices, by the catalog's layouts."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Engines whose work a wave commits in groups and then waits for: wgmma, and TMA's stores. Each group is an epoch."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +46,7 @@ class Groups(NamedTuple):
         self._clock(self.wave)[self.own] = max(self.awaited, self.committed - left)
 
     def read(self, op: Op, addresses: Lanes) -> tuple[Lanes, Lanes | None]:
-        """Pieces of scratch. The engine is ordered after plain stores only as far as a proxy fence has passed them on."""
+        """Pieces of scratch. The engine follows plain stores only as far as a proxy fence has passed them on."""
         clocks, clock, committed = self.cohort.clocks, self._clock(self.engine), self.committed
         arguments = op, addresses.reshape(1, -1, 1), uniform(PIECE, i64), PIECE, PIECE, self.place
         clock[:] = np.where(clocks.is_engine, self._clock(self.wave), clocks.known[FENCED, self.program, self.wave])

@@ -1,7 +1,5 @@
 """What all the workgroups of one run share: arguments, global memory, and the numbering of things for reports."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple

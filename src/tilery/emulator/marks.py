@@ -4,8 +4,6 @@ A value's marks are an unsigned array of its shape. Each byte is 0 where the val
 defined, and otherwise numbers the operation that the garbage came from. Most values have none.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 

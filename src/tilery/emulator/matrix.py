@@ -1,7 +1,5 @@
 """The interpreter's case for matrix instructions. Neighbours that do not depend on each other run as one batch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """The interpreter's cases for mbarriers, the proxy fence, and trading registers."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import numpy as np

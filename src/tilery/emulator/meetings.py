@@ -1,7 +1,5 @@
 """The interpreter's cases for what lanes do together: barriers and exchanges."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tilery.emulator.clocks import GLOBAL, SCRATCH
@@ -20,7 +18,7 @@ def barrier(op: Op, waves: Waves) -> None:
         return
     cohort.arrived |= here
     cohort.orders_all &= (memory == "all") | ~here.any(1)
-    complete: Lanes = cohort.arrived.all(1)  # type: ignore[assignment]
+    complete: Lanes = cohort.arrived.all(1)
     cohort.clocks.meet(complete & cohort.orders_all, _MEMORIES["all"])
     cohort.clocks.meet(complete & ~cohort.orders_all, _MEMORIES["scratch"])
     cohort.arrived[complete], cohort.orders_all[complete] = False, True

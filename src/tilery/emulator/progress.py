@@ -1,7 +1,5 @@
 """A progress bar on the terminal, for runs that last."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """Running a grid: cohort after cohort, and within each, whichever agents can go on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A function as a flat list of steps, so that waves can stop anywhere and be split."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The interpreter's cases for TMA, which moves boxes of tensors to and from scratch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,7 +21,7 @@ _BOX_ALIGNMENT = 128
 
 
 def _boxes(op: Op, waves: Waves) -> Iterator[tuple[Place, list[int], Lanes, Lanes, Lanes]]:
-    """Each lane's operands, and its box in pieces: where they are in scratch and in the tensor, and their bytes there."""
+    """Each lane's operands, and its box in pieces: their places in scratch and in the tensor, and their sizes."""
     cohort, map, first = waves.cohort, op.detail, TENSOR_OPERAND[op.name]
     for at in range(first):
         pointers(op, waves, at, waves.active(), scratch=True)

@@ -1,7 +1,5 @@
 """Bank conflicts and global-memory transactions of one load or store on a GPU."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """IR values as arrays of (program, lane, element). An axis along which a value is uniform may have length 1."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -5,11 +5,9 @@ strays from its array lands in no other. A region that several lanes may write h
 the stamp of its last store and of two loads: the last, and the most distant not ordered before that.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tilery import lang as tl
 from tilery.catalog import Target
@@ -19,15 +17,13 @@ from tilery.runtime.entry import Door, door
 from tilery.runtime.host import real_host
 from tilery.runtime.jit import compiled
 
-Word = TypeVar("Word", int, tl.Tile)
-
 REGION_SHIFT = 48
 # A stamp, from its low bits: the source line's number, whether it was atomic, the epoch, and the thread of the grid.
 ATOMIC, EPOCH_SHIFT, THREAD_SHIFT = 1 << 11, 12, 36
 MOST_SITES, MOST_EPOCHS, MOST_THREADS = ATOMIC - 1, (1 << THREAD_SHIFT - EPOCH_SHIFT) - 1, 1 << 63 - THREAD_SHIFT
 
 
-class Region(NamedTuple, Generic[Word]):
+class Region[Word: (int, tl.Tile)](NamedTuple):
     start: Word  # the emulated address of its lowest byte
     size: Word
     step: Word  # bytes from one program's copy to the next: 0 unless it is scratch
@@ -40,7 +36,7 @@ class Region(NamedTuple, Generic[Word]):
     clocks: Word
 
 
-class Grid(NamedTuple, Generic[Word]):
+class Grid[Word: (int, tl.Tile)](NamedTuple):
     regions: Word
     first_program: Word  # of the cohort
     threads: Word
@@ -58,7 +54,7 @@ class Fault(IntEnum):
     AFTER_LOAD = 6
 
 
-class Report(NamedTuple, Generic[Word]):
+class Report[Word: (int, tl.Tile)](NamedTuple):
     fault: Word  # the first
     program: Word
     thread: Word

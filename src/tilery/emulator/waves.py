@@ -1,7 +1,5 @@
 """Waves of a cohort that are at the same place in the kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 A held accumulator has one more element than its type says: the number of the last group that writes it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -13,17 +11,14 @@ import numpy as np
 from tilery import numerics
 from tilery.emulator import marks
 from tilery.emulator.background import PIECE, swizzled
-from tilery.emulator.clocks import FENCED, SCRATCH
-from tilery.emulator.cohort import Cohort, Place
-from tilery.emulator.findings import Finding, with_cause
+from tilery.emulator.cohort import Cohort
 from tilery.emulator.fragments import holding
 from tilery.emulator.groups import Groups
 from tilery.emulator.mbarriers import require_space, whole_warpgroups
-from tilery.emulator.values import Lanes, dtype_of, uniform, unsigned
+from tilery.emulator.values import Lanes, dtype_of, unsigned
 from tilery.emulator.watcher import REGION_SHIFT
 from tilery.emulator.waves import Waves
 from tilery.errors import TileryError
-from tilery.formats import i64
 from tilery.ir import Op
 from tilery.ir.nvidia_rules import WARPGROUP, Wgmma
 

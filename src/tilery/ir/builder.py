@@ -1,7 +1,5 @@
 """Builds a function in order, folding constants, sharing subexpressions and turning slots into SSA values."""
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass, field
 from math import gcd

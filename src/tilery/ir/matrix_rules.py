@@ -28,7 +28,7 @@ def _fits(given: Type, wanted: Type) -> bool:
 
 def _takes(instruction: Instruction, types: Types) -> bool:
     wanted = _signature(instruction)[0]
-    return types == wanted or (len(types) == len(wanted) and all(map(_fits, types, wanted)))
+    return types == wanted or (len(types) == len(wanted) and all(map(_fits, types, wanted, strict=True)))
 
 
 def mma(types: Types, instruction: Instruction) -> Type:

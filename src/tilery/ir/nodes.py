@@ -1,7 +1,5 @@
 """The IR's data structures. `rules` says which operations exist and what they mean."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """NVIDIA's own operations: ldmatrix, asynchronous copies, mbarriers, clusters, and wgmma without its wait."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -212,7 +210,9 @@ def verify_nvidia(function: Function, op: Op) -> None:
 def first_registers(function: Function) -> int:
     """What each thread starts with, in a kernel that limits or trades its registers."""
     limits = (op.detail for op in function.body.walk() if op.name == "limit_registers")
-    return min(function.target.register_file_bytes // 4 // function.threads, function.target.registers, *limits) // 8 * 8
+    return (
+        min(function.target.register_file_bytes // 4 // function.threads, function.target.registers, *limits) // 8 * 8
+    )
 
 
 def cluster_size(function: Function) -> int:

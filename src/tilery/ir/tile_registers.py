@@ -4,8 +4,6 @@ No instruction copies a tile. LLVM makes copies through memory without saying so
 on them. So a product's C and D, and all that one variable holds in a loop or branch, must fit one register.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tilery.catalog.operands import TILE_REGISTERS, TileFormat

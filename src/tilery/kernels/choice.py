@@ -1,7 +1,5 @@
 """Which GPU kernel takes a problem: Hopper's own where it can, and otherwise the multi-stage one."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tilery.catalog import Instruction, Target

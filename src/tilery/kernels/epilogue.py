@@ -1,7 +1,5 @@
 """What happens to finished sums before they are stored. These are tile-to-tile functions, the same on every target."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

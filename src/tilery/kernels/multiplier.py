@@ -1,7 +1,5 @@
 """`tilery.engine`: a portable kernel's way to the matrix instruction of whichever chip it is traced for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from math import gcd
 

@@ -1,7 +1,5 @@
 """A matrix product, as the kernels' planners see it."""
 
-from __future__ import annotations
-
 from math import gcd
 from typing import Literal, NamedTuple
 

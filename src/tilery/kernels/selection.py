@@ -1,7 +1,5 @@
 """Choosing the instruction for a pair of element types."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import NamedTuple
 

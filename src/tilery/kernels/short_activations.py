@@ -19,7 +19,7 @@ _LEAST = -127
 @cache
 def _fitted(function: Callable[[float], float], start: float, stop: float, degree: int) -> list[float]:
     points = np.polynomial.polyutils.mapdomain(np.polynomial.chebyshev.chebpts1(200), (-1, 1), (start, stop))
-    fit = np.polynomial.Chebyshev.fit(points, [*map(function, points)], degree)
+    fit = np.polynomial.Chebyshev.fit(points, [*map(function, points.tolist())], degree)
     return [*map(float, fit.convert(kind=np.polynomial.Polynomial).coef)]
 
 

@@ -51,7 +51,7 @@ def _check(instruction: Instruction, *tiles: Tile) -> None:
     verify_mma(builder().function, types, instruction)
     shape, steps = (*tiles[2].shape[:2], tiles[0].shape[1]), (instruction.m, instruction.n, instruction.k)
     if any(size % step for size, step in zip(shape, steps, strict=True)):
-        padded = tuple(map(round_up, shape, steps))
+        padded = tuple(map(round_up, shape, steps, strict=True))
         raise TileryError(f"the shape {shape} is not a multiple of {instruction.name}'s {steps}; {padded} would work")
 
 

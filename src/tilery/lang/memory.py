@@ -1,7 +1,5 @@
 """Loads and stores of tiles, in the widest pieces that the layout and the view allow."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import gcd
@@ -136,7 +134,7 @@ class _Access:
         parts = [[self._part(axis, at) for at in range(extent)] for axis, extent in enumerate(layout.shape)]
         addresses: dict[Point, _Address] = {}
         for point in dict.fromkeys(point for register in layout.points() for point in register):
-            lines, offsets = zip(*map(list.__getitem__, parts, point), strict=True)
+            lines, offsets = zip(*map(list.__getitem__, parts, point, strict=True), strict=True)
             addresses[point] = _Address(lines, sum(offsets))
         self.registers = [[addresses[point] for point in register] for register in layout.points()]
         self.points = {address: point for point, address in addresses.items()}

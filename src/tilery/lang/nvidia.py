@@ -1,7 +1,5 @@
 """NVIDIA's own operations, as `lang.nvidia`. Each is one PTX instruction; the emulator holds kernels to its rules."""
 
-from __future__ import annotations
-
 from tilery.catalog import Instruction
 from tilery.catalog.nvidia import quads
 from tilery.errors import TileryError
@@ -14,9 +12,9 @@ from tilery.layout import Layout
 
 __all__ = [
     "TensorMap", "admit_next", "await_previous", "claim_registers", "cluster_barrier", "copy_async", "copy_commit",
-    "copy_wait", "descriptor", "fma_pairs", "limit_registers", "load_matrices", "mbarrier_arrive", "mbarrier_arrive_at", "mbarrier_init",
-    "mbarrier_wait", "proxy_fence", "release_registers", "stop", "store_commit", "store_wait", "tensor_load",
-    "tensor_store", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_read", "wgmma_wait", "wgmma_zeros",
+    "copy_wait", "descriptor", "fma_pairs", "limit_registers", "load_matrices", "mbarrier_arrive", "mbarrier_arrive_at",
+    "mbarrier_init", "mbarrier_wait", "proxy_fence", "release_registers", "stop", "store_commit", "store_wait",
+    "tensor_load", "tensor_store", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_read", "wgmma_wait", "wgmma_zeros",
 ]  # fmt: skip
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
@@ -74,7 +72,9 @@ def mbarrier_arrive_at(mbarrier: Tile, rank: Index) -> None:
     builder().effect("mbarrier_arrive_at", mbarrier.value, scalar(rank).value)
 
 
-def tensor_load(to: Tile, mbarrier: Tile, tensor: Tile, map: TensorMap, *corner: Index, multicast: bool = False) -> None:
+def tensor_load(
+    to: Tile, mbarrier: Tile, tensor: Tile, map: TensorMap, *corner: Index, multicast: bool = False
+) -> None:
     """TMA: start copying one box of the parameter `tensor` to scratch, with zeros for what is outside the tensor.
 
     With `multicast`, each workgroup of the cluster gets it at the same address, counted by its own mbarrier.

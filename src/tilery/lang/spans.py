@@ -1,7 +1,5 @@
 """Spans: runs of indices that start where the running kernel says, and whose size is known while tracing."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Tensors: views that know their edges. Whatever lies beyond one loads as zero, and is never stored."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from math import inf, prod
 from typing import Any, NamedTuple, NoReturn

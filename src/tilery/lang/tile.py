@@ -1,7 +1,5 @@
 """Tiles, and the operations that treat each element alike."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
@@ -155,7 +153,6 @@ class Tile:
 
 Operand = Tile | float
 Index = Tile | int
-Size = TypeVar("Size", int, Tile, Index)
 
 
 def wrap(value: Value) -> Tile:
@@ -248,9 +245,12 @@ def maximum(a: Operand, b: Operand) -> Tile:
     return _elementwise("max", (a, b))
 
 
-def ceil_div(size: Size, step: Size | int) -> Size:
+Size = TypeVar("Size", int, Tile, Index)  # for any function that gives the kind of number that it is given
+
+
+def ceil_div[T: (int, Tile, Index)](size: T, step: T | int) -> T:
     return (size + (step - 1)) // step
 
 
-def round_up(size: Size, step: Size | int) -> Size:
+def round_up[T: (int, Tile, Index)](size: T, step: T | int) -> T:
     return ceil_div(size, step) * step

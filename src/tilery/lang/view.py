@@ -1,7 +1,5 @@
 """Views: where in memory the elements of a tensor are."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 

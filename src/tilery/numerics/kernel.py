@@ -1,7 +1,5 @@
 """The loops around a model. Each program is one product: it decodes A and B once, and takes a strip of D at a time."""
 
-from __future__ import annotations
-
 from math import gcd
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Running an instruction's model on arrays of bit patterns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache
 from math import gcd

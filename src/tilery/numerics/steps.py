@@ -1,7 +1,5 @@
 """The models: how each engine adds one block of products to C. docs/numerics.md gives them in words."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce

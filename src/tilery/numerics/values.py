@@ -1,7 +1,5 @@
 """Bit patterns to the numbers that the models compute with, and back."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tilery import lang as tl

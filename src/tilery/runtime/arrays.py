@@ -1,7 +1,5 @@
 """Users' arrays, read where they lie: NumPy's, PyTorch's, and any other through DLPack."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable

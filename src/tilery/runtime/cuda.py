@@ -1,7 +1,5 @@
 """Loading and launching PTX through cuda-bindings."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 from collections.abc import Callable, Sequence
@@ -174,7 +172,9 @@ class Kernel:
         self._scratch, self._overtakes, self._most_programs = launch["scratch"], launch["overtakes"], 1 << 31
         if launch["persistent"]:
             count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-            self._most_programs = max(_call("cuDeviceGetAttribute", count, device) // launch["cluster"], 1) * launch["cluster"]
+            self._most_programs = (
+                max(_call("cuDeviceGetAttribute", count, device) // launch["cluster"], 1) * launch["cluster"]
+            )
         self._maps = [_Map(*each) for each in launch["maps"]]
         self._function = self._in_context(partial(self._load, code, name))
 

@@ -1,7 +1,5 @@
 """A GPU as PyTorch presents it: its memory, its current stream, and which chip it is."""
 
-from __future__ import annotations
-
 from functools import cache
 from importlib import import_module
 from typing import Any

@@ -1,7 +1,5 @@
 """Loading and launching code objects with HIP's own library. This has run only against a stand-in for it."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Callable

@@ -84,7 +84,7 @@ def _l2_bytes() -> int:
     try:
         size = int((folder / "size").read_text().strip().removesuffix("K")) * 1024
         sharers = int((folder / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return 512 * 1024
     return min(max(size // max(1, sharers // 2), 256 * 1024), 2048 * 1024)
 

@@ -27,7 +27,7 @@ def allocate(size: int, purpose: str = "scratch memory") -> NDArray[np.uint8]:
     else:
         try:
             mapping = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except (OSError, OverflowError):
+        except OSError, OverflowError:
             raise TileryError(f"{purpose} needs {size} bytes, which cannot be allocated") from None
         memory, alignment = np.frombuffer(mapping, np.uint8), HUGE_PAGE
         with suppress(OSError):  # only whole huge pages, so that a small tail takes no more than it needs

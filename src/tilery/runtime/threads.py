@@ -1,7 +1,5 @@
 """Running a kernel's programs, on the calling thread alone or with the pool's workers."""
 
-from __future__ import annotations
-
 import ctypes
 import operator
 import os

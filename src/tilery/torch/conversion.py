@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,10 +11,8 @@ from tilery.errors import TileryError
 from tilery.scaled_formats import quantizable
 from tilery.torch.layers import FLOATS, Conv1D, Layer, Linear, runs_on
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def accelerate(model: Model, weights: str | None = None, *, quiet: bool = False) -> Model:
+def accelerate[Model: nn.Module](model: Model, weights: str | None = None, *, quiet: bool = False) -> Model:
     """Convert `model`'s nn.Linear and Conv1D layers in place, and return it.
 
     Their weights are packed, which changes no value, or quantized to the format that `weights` names. Unless

@@ -1,7 +1,5 @@
 """Linear layers whose weights are Tilery's operands."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 

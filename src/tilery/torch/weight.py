@@ -1,7 +1,5 @@
 """What code that reads an accelerated layer's `.weight` gets."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any

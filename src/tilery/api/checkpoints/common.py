@@ -30,7 +30,7 @@ class File(NamedTuple):
     version: tuple[int, ...]
 
     @staticmethod
-    def at(path: Path) -> "File":
+    def at(path: Path) -> File:
         status = path.stat()
         if not S_ISREG(status.st_mode):
             raise TileryError(f"{path} is not a regular file")

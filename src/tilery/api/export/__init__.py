@@ -1,7 +1,5 @@
 """`tilery.export`: a kernel as a C header and an object, which need neither Python nor Tilery."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The text of an exported kernel's header."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +9,7 @@ from tilery.api.export.names import parameter_names
 from tilery.codegen import exporting
 from tilery.formats import pointer, tf32
 from tilery.ir import Function
-from tilery.ir.nvidia_rules import TensorMap, tensor_maps
+from tilery.ir.nvidia_rules import TensorMap, cluster_size, tensor_maps
 
 _TYPES = {"i64": "int64_t ", "i32": "int32_t ", "f32": "float ", "f64": "double "}
 # As the CUDA driver numbers the types of a tensor map. Only tf32 is converted; the rest are moved as bits.
@@ -46,7 +44,7 @@ def for_cpu(name: str, function: Function, interface: Interface, uses_amx: bool)
 def for_gpu(name: str, function: Function, interface: Interface, size: int) -> str:
     params, macro, is_amd = _parameters(function, interface), name.upper(), function.target.architecture == "amd"
     api, dynamic = "hipModule" if is_amd else "cuModule", codegen.launch_scratch(function)
-    maps = tensor_maps(function)
+    maps, cluster = tensor_maps(function), cluster_size(function)
     arguments = [*params.values(), *(f"CUtensorMap map{at}" for at in range(len(maps)))]
     body = [
         *_comment(f"{'A code object' if is_amd else 'A cubin'} for {api}LoadData, and its entry point."),
@@ -63,6 +61,7 @@ def for_gpu(name: str, function: Function, interface: Interface, size: int) -> s
         *_comment("Workgroups loop over the tiles, so any smaller grid works. One for each multiprocessor is fastest.")
         * any(op.name == "programs" for op in function.body.walk()),
         f"#define {macro}_BLOCK {function.threads}",
+        *_comment(f"The grid must be a multiple of {cluster}, since workgroups run in clusters.") * (cluster > 1),
         "",
         *_comment(
             "Shared memory in all, and the dynamic part, which the launch must ask for.",
@@ -82,9 +81,10 @@ def for_gpu(name: str, function: Function, interface: Interface, size: int) -> s
 
 def _tensor_map(macro: str, name: str, array: str, map: TensorMap) -> Iterator[str]:
     yield from _comment(
-        f"Make {name} with cuTensorMapEncodeTiled, from the address of {array} and these.",
+        f"Make {name} with cuTensorMapEncodeTiled, from these and the address of {array} plus {macro}_START bytes.",
         "Its element strides are 1, and it has no interleaving and no fill.",
     )
+    yield f"#define {macro}_START {map.start}"
     yield f"#define {macro}_TYPE {_MAP_TF32 if map.format is tf32 else _MAP_WIDTHS[map.format.bytes]}"
     yield f"#define {macro}_RANK {len(map.shape)}"
     for part, numbers in (("SHAPE", map.shape), ("STRIDES", map.strides or (0,)), ("BOX", map.box)):

@@ -1,7 +1,5 @@
 """What a header must tell of a kernel, whether it is the matmul or a user's."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tilery.api.compile import CompiledMatmul

@@ -1,7 +1,5 @@
 """`tilery.tune`: the matmul's schedules, timed on the hardware, or for an absent chip ranked by their reports."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The search itself, whatever is being tuned: one field at a time, from the best choice so far."""
 
-from __future__ import annotations
-
 import math
 import sys
 import time

@@ -1,7 +1,5 @@
 """The winners of past searches. They are JSON in the cache."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Mapping

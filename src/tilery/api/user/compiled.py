@@ -1,7 +1,5 @@
 """Tracing a user's function for one chip and one kind of arguments."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter
 from collections.abc import Callable

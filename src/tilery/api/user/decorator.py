@@ -1,7 +1,5 @@
 """`@tilery.kernel`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial, update_wrapper
 from numbers import Real

@@ -1,7 +1,5 @@
 """A user's kernel on a GPU: on its tensors' device, and on that device's current stream."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Everything about a kernel's launch that depends only on its arguments' signatures, worked out once."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +48,12 @@ class Launch:
         function = self.kernel.function
         self.numbers = [{**integers, **scalars}[name] for name in function.param_names[len(self.arrays) :]]
         self.words = list(
-            map(_word, self.numbers, (each.type.format for each in function.body.params[len(self.arrays) :]))
+            map(
+                _word,
+                self.numbers,
+                (each.type.format for each in function.body.params[len(self.arrays) :]),
+                strict=True,
+            )
         )
         programs = count_programs(function, integers)
         if programs is None or not 0 <= programs <= MOST_PROGRAMS:

@@ -1,7 +1,5 @@
 """Where a user's kernel can run: on this CPU, in the emulator, or on the GPU that holds its tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -86,7 +84,9 @@ class Emulator(Place):
 
         def run(*addresses: int) -> None:
             emulator.run(
-                launch.kernel.function, [*map(buffer, launch.arrays, addresses), *launch.numbers], launch.programs
+                launch.kernel.function,
+                [*map(buffer, launch.arrays, addresses, strict=True), *launch.numbers],
+                launch.programs,
             )
 
         return run

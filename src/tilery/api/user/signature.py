@@ -1,7 +1,5 @@
 """What a kernel takes: its arrays with their named axes, its scalars and its constants."""
 
-from __future__ import annotations
-
 import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence

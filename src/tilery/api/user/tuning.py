@@ -1,7 +1,5 @@
 """Tuning the constants of a user's kernel."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -3,8 +3,6 @@
 Quantized weights are dequantized a block at a time into bf16, as several pieces if one cannot hold them exactly.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tilery import lang as tl

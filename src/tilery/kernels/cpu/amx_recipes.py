@@ -1,7 +1,5 @@
 """Choosing AMX for a product, and the shape of its kernel."""
 
-from __future__ import annotations
-
 from functools import cache
 
 from tilery import catalog

@@ -1,7 +1,5 @@
 """AMX's innermost loop: up to four tiles of sums that stay in their registers along one block of K."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product

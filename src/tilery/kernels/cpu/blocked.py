@@ -7,8 +7,6 @@ for each block of K               stage the task's rows of A
       after the last block of K   finish the strip and store it
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 from tilery import lang as tl

@@ -1,7 +1,5 @@
 """How one task's blocks reach its register tiles when either operand is quantized."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tilery import lang as tl

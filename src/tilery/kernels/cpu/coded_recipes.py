@@ -1,7 +1,5 @@
 """Choosing an instruction and a register tile for quantized weights."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tilery import catalog

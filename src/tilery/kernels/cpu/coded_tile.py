@@ -3,8 +3,6 @@
 Each block's products are summed with no scale, and the scales are applied to those partial sums.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """A block of a quantized operand, and the quickest way from its bytes to an instruction's operands."""
 
-from __future__ import annotations
-
 import struct
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce

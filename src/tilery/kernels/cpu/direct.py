@@ -8,8 +8,6 @@ back over its neighbour and writes some results again. A tile is a row of runs, 
 if the matrix is narrower than the tile, the last run moves back in the same way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -3,8 +3,6 @@
 The constants were fitted on a Zen 3 core. They only rank ways that are all correct.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cache
 from math import gcd, prod

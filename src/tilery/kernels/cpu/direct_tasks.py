@@ -1,7 +1,5 @@
 """Cutting a product that runs without panels into blocks of K and tasks."""
 
-from __future__ import annotations
-
 from math import prod
 
 from tilery.kernels.cpu.recipe import (

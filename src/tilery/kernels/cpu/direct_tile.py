@@ -1,7 +1,5 @@
 """The innermost loop for operands that are not in panels, and that nothing pads."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd

@@ -7,8 +7,6 @@ Each block of a row becomes bytes in B's order of K, a factor, and a correction 
     split     the block is cut, exactly, into three rows of bytes: the digits of one fixed-point number
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tilery import lang as tl

@@ -3,8 +3,6 @@
 Tasks share nothing, so threads never wait for each other. `blocked` runs those with B in panels, and `direct` the rest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tilery import lang as tl

@@ -1,7 +1,5 @@
 """How one task's blocks of dense operands reach its register tiles."""
 
-from __future__ import annotations
-
 from copy import copy
 from dataclasses import replace
 from typing import Any

@@ -8,8 +8,6 @@ Each plane is a matrix with the operand's columns, packed in panels as dense wei
             two bits at the bottom of three of those bytes.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tilery import lang as tl

@@ -1,10 +1,8 @@
 """What a CPU kernel is compiled for, and what it is told at each call."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields, replace
 from math import lcm
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from tilery import lang as tl
 from tilery.catalog import Target
@@ -24,7 +22,6 @@ from tilery.kernels.selection import Engine
 #   dot       read along its columns where it lies, with vectors that run along K
 Path = Literal["packed", "staged", "coded", "in place", "copied", "dot"]
 
-Size = TypeVar("Size", int, tl.Tile)  # a number to the planner, a scalar tile in the kernel
 
 # The three parts of a thread's scratch memory, in bytes.
 A_CAPACITY = 2560 * 1024
@@ -142,7 +139,7 @@ class Recipe(NamedTuple):
             return 1 if self.path == "dot" and self.can_read_a_in_place else step
         return max(step, self.panels.group) if self.can_read_a_in_place else self.depth
 
-    def staged_a_stride(self, block_k: Size) -> Size:
+    def staged_a_stride(self, block_k: tl.Size) -> tl.Size:
         """Bytes between staged rows: an odd number of cache lines, so that rows fall in different sets."""
         return tl.round_up(tl.round_up(block_k, 128) * self.engine.instruction.a.format.bytes, 128) + 64
 
@@ -154,7 +151,7 @@ class Recipe(NamedTuple):
         added = self.bias and self.bias.view(bias, shape, geometry.bias_row, geometry.bias_column)[region]
         return self.out.view(out, shape, geometry.out_row, geometry.out_column)[region], added
 
-    def sums_stride(self, columns: Size) -> Size:
+    def sums_stride(self, columns: tl.Size) -> tl.Size:
         return tl.round_up(columns * self.sum_format.bytes, 128) + 64
 
 
@@ -191,7 +188,7 @@ class Sums(NamedTuple):
     is_result: tl.Tile | bool  # whether `to` is the caller's, and not `earlier` again
 
 
-class Geometry(NamedTuple, Generic[Size]):
+class Geometry[Size: (int, tl.Tile)](NamedTuple):
     """Sizes, strides in bytes, and blocks: a kernel's parameters, or constants where its shape is fixed."""
 
     m: Size

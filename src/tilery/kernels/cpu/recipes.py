@@ -1,7 +1,5 @@
 """Choosing what a CPU kernel is compiled for: its path, its instruction and its register tile."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tilery.catalog import Instruction, Target

@@ -1,7 +1,5 @@
 """Planning a product on a CPU: its recipe, its threads, and for panels their cache blocks and tasks."""
 
-from __future__ import annotations
-
 from math import isqrt, prod
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Bringing a lane's run of elements from the form in which they are stored to the instruction's."""
 
-from __future__ import annotations
-
 import struct
 
 from tilery import lang as tl

@@ -1,7 +1,5 @@
 """The schedule for a problem, where the user leaves it open. These are rules of thumb: no GPU has timed them."""
 
-from __future__ import annotations
-
 from tilery.catalog import Target
 from tilery.errors import TileryError
 from tilery.kernels.gpu.engines import BLOCK, GpuEngine, block_scales

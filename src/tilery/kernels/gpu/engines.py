@@ -1,7 +1,5 @@
 """Choosing a GPU's matrix instruction for a pair of operands, and what follows from that choice."""
 
-from __future__ import annotations
-
 from functools import cache
 from math import prod
 from typing import Literal, NamedTuple

@@ -5,10 +5,7 @@ are in flight. Where NVIDIA's cp.async can take the operands, they skip the regi
 A short slice at the end of K goes first, so that the loop itself needs no masks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
 from tilery import lang as tl
 from tilery.ir import Function
@@ -22,7 +19,6 @@ from tilery.kernels.gpu.staging import Feed
 from tilery.kernels.gpu.sums import Sums
 from tilery.kernels.gpu.words import as_index
 
-AnyFeed = TypeVar("AnyFeed", Feed, CopiedFeed)
 Loaded = list[list[tl.Tile]]  # for A and for B
 
 
@@ -78,7 +74,7 @@ def _turns(count: tl.Index) -> Iterator[tl.Tile]:
         yield turn
 
 
-class _Pipeline(Generic[AnyFeed]):
+class _Pipeline[AnyFeed: (Feed, CopiedFeed)]:
     """Slices are numbered in the order in which they are multiplied."""
 
     def __init__(self, plan: Plan, task: Task, scratch: tl.Tile, feed: type[AnyFeed]) -> None:

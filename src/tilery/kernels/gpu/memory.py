@@ -6,8 +6,6 @@ a row for each block of K, padded to a multiple of 256 columns. Each part starts
 256 bytes. This form is the same for every GPU and every schedule.
 """
 
-from __future__ import annotations
-
 from itertools import accumulate
 from math import gcd
 from typing import NamedTuple

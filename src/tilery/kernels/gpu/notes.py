@@ -1,7 +1,5 @@
 """Why a plan is as it is, and what in it is slow or rounds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tilery.kernels.gpu.engines import Side, block_scales

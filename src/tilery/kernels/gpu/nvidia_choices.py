@@ -1,7 +1,5 @@
 """Which of NVIDIA's ways suit a problem. Like the other defaults, these have not been timed on a GPU."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from tilery.catalog import Target

@@ -1,7 +1,5 @@
 """NVIDIA's ways from global memory to mma.sync: cp.async into shared memory, and ldmatrix out of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tilery import lang as tl

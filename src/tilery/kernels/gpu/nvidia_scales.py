@@ -1,7 +1,5 @@
 """Block scales as sm_120's mma.sync takes them: a row's scales for one instruction, side by side in a register."""
 
-from __future__ import annotations
-
 from tilery import lang as tl
 from tilery.kernels.gpu import words
 from tilery.kernels.gpu.memory import Planes

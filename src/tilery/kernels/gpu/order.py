@@ -1,7 +1,5 @@
 """What each workgroup and wave computes, in an order that keeps their operands in the L2 cache."""
 
-from __future__ import annotations
-
 from math import prod
 from typing import NamedTuple
 

@@ -5,8 +5,6 @@ the instruction's layout, adds up the parts of K in a fixed order, and lets the 
 unrolled over a lane's 128 sums, GELU would take longer to compile than all the rest.
 """
 
-from __future__ import annotations
-
 from functools import reduce
 from math import gcd
 from operator import add

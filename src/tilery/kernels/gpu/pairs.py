@@ -4,8 +4,6 @@ Shifts and masks take codes that lie 16 bits apart, so the values come out in an
 The other operand is put in that order too, which costs less: it is shared by many columns of weights.
 """
 
-from __future__ import annotations
-
 import struct
 
 from tilery import lang as tl

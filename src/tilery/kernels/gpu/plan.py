@@ -1,7 +1,5 @@
 """Everything that one GPU matmul kernel is compiled from, and how to launch it."""
 
-from __future__ import annotations
-
 from math import gcd, prod
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A quantized operand's scales. They are few, so each wave reads its own straight from global memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce

@@ -1,7 +1,5 @@
 """What a user may say about how a GPU matmul is cut up."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 
 from tilery.errors import TileryError

@@ -7,8 +7,6 @@ differ onto the bits that choose the bank. Every step is linear over XOR, so a l
 own part of an address once, and the rest is a constant.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import or_, xor

@@ -1,7 +1,5 @@
 """One operand's way from global memory, through registers and shared memory, to the instruction."""
 
-from __future__ import annotations
-
 from functools import cache
 from itertools import product
 from math import gcd

@@ -1,7 +1,5 @@
 """One wave's sums, and how a step's fragments are added to them."""
 
-from __future__ import annotations
-
 from functools import cache
 from itertools import product
 

@@ -1,7 +1,5 @@
 """A complete schedule: its sizes, and what it needs of the chip."""
 
-from __future__ import annotations
-
 from math import prod
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """One lane's registers as plain vectors, and their way to and from memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from math import gcd

@@ -5,8 +5,6 @@ multiplies 64 rows of the tile with wgmma. The ring runs on from one tile to the
 continue during an epilogue. Two workgroups that need the same factor each load half of it for both.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tilery import lang as tl
@@ -25,7 +23,10 @@ Corner = tuple[list[tl.Tile], tl.Tile, tl.Tile]  # a tile's batch indices, first
 def trace(recipe: Recipe) -> Function:
     def matmul(m: tl.Index = recipe.problem.m, **pointers: tl.Tile) -> None:
         memory = tl.scratch(recipe.stages * recipe.stage_bytes, alignment=ATOM_BYTES)
-        ring, wave = Ring(memory, recipe.stages, recipe.stage_bytes, 4 * recipe.consumers, recipe.cluster), wave_number()
+        ring, wave = (
+            Ring(memory, recipe.stages, recipe.stage_bytes, 4 * recipe.consumers, recipe.cluster),
+            wave_number(),
+        )
         tl.nvidia.await_previous()
         tl.nvidia.admit_next()
         with tl.when(wave < 4):
@@ -80,7 +81,9 @@ def _produce(recipe: Recipe, ring: Ring, pointers: Pointers) -> None:
 def _descriptor(factor: Factor, start: tl.Tile) -> tuple[tl.Tile, int]:
     """A factor's descriptor in the first stage, and the bytes from one instruction's K to the next's."""
     if factor.transposed:  # each row is one k, and each box 64 more of M or N
-        return tl.nvidia.descriptor(start, factor.sharers * factor.tensor.map.box_bytes, ATOM_BYTES, ROW_BYTES), 2 * ATOM_BYTES
+        return tl.nvidia.descriptor(
+            start, factor.sharers * factor.tensor.map.box_bytes, ATOM_BYTES, ROW_BYTES
+        ), 2 * ATOM_BYTES
     return tl.nvidia.descriptor(start, 16, ATOM_BYTES, ROW_BYTES), 32
 
 

@@ -4,8 +4,6 @@ Each wave finishes its 16 rows in pieces 128 bytes wide, and leaves each in scra
 So the wave is at its next tile while the last one drains, and TMA sees to the result's edges.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from tilery import lang as tl

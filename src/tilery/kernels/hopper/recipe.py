@@ -1,7 +1,5 @@
 """Whether Hopper's kernel can take a problem, and with which tiles."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
@@ -226,7 +224,9 @@ def _result(problem: Problem) -> Mapped | None:
     out, size = problem.out, problem.out.format.bytes
     with suppress(Unfit):
         if out.column == size:
-            return Mapped.of(problem, "out", out.format, (problem.n, problem.m), out.row, (ROW_BYTES // size, WAVE_ROWS))
+            return Mapped.of(
+                problem, "out", out.format, (problem.n, problem.m), out.row, (ROW_BYTES // size, WAVE_ROWS)
+            )
     return None
 
 

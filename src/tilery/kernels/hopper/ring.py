@@ -1,7 +1,5 @@
 """A ring of stages in scratch. Two mbarriers for each say that it is full, and that it is free again."""
 
-from __future__ import annotations
-
 from tilery import lang as tl
 from tilery.kernels.hopper.tensors import ATOM_BYTES
 

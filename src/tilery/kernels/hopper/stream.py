@@ -5,8 +5,6 @@ every stage, for all those columns, so it reads and reorders A once for many til
 meet in scratch at the end, so there is no second launch. B is the instruction's left operand.
 """
 
-from __future__ import annotations
-
 from functools import reduce
 from itertools import product
 from math import gcd
@@ -158,7 +156,9 @@ class _Sums:
     def _row(self, start: tl.Tile) -> tl.Tile:
         """The elements of A that meet this lane's weights."""
         length = 4 // self.units
-        runs = [tl.load(words.view(start + each, tl.u32, length, 4 * length), words.vector(length)) for each in self.in_a]
+        runs = [
+            tl.load(words.view(start + each, tl.u32, length, 4 * length), words.vector(length)) for each in self.in_a
+        ]
         return in_decoded_order(words.join(runs), self.bits)
 
     def _operands(self, name: str, runs: list[tl.Tile]) -> list[tl.Tile]:

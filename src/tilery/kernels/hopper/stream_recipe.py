@@ -1,7 +1,5 @@
 """Whether Hopper's kernel for few rows can take a problem, and with which tiles."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
@@ -119,11 +117,17 @@ def choose(problem: Problem, target: Target, given: dict[str, int]) -> Stream:
     scales = None
     if planes and block_scales(planes.format):
         level = planes.format.scales[0]
-        held, shape, box = codes.container(level.format), (problem.n, planes.blocks(level)), (columns, DEPTH // level.span)
+        held, shape, box = (
+            codes.container(level.format),
+            (problem.n, planes.blocks(level)),
+            (columns, DEPTH // level.span),
+        )
         scales = Mapped.of(problem, "b", held, shape, planes.width * held.bytes, box, 0, planes.starts[0])
     left = Mapped.of(problem, "a", format, (problem.k, problem.m), a.row, (ROW_BYTES // 2, rows))
     wanted = (16, 8, 16), format, format, tl.f32
-    instruction = next(x for x in catalog.instructions(target) if ((x.m, x.n, x.k), *_formats(x)) == wanted and not x.sparse)
+    instruction = next(
+        x for x in catalog.instructions(target) if ((x.m, x.n, x.k), *_formats(x)) == wanted and not x.sparse
+    )
     recipe = Stream(problem, target, instruction, rows, columns, 0, weights, scales, left)
     require_small_coordinates(problem, recipe.launches[0].programs)
     return recipe._replace(stages=given.get("stages") or min(_RING_BYTES // recipe.stage_bytes, recipe.steps, 8))

@@ -1,7 +1,5 @@
 """A problem's matrices as TMA sees them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tilery import lang as tl
