@@ -25,7 +25,7 @@ bench: $(VENV)/.has-bench
 
 # On a machine with an NVIDIA GPU. The environment needs PyTorch's CUDA build, which brings Triton.
 check-nvidia: $(VENV)/.has-test
-	$(BIN)/python tests/nvidia_hardware.py
+	$(BIN)/pytest -n auto --on-gpu tests/test_nvidia*.py
 	$(BIN)/python benchmarks/nvidia.py
 
 clean:

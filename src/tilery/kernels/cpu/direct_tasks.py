@@ -88,8 +88,12 @@ def _most_tiles(
             most_rows = min(most_rows, MOST_ROWS - rows, room // row_bytes)
     if recipe.path == "copied" and (min(problem.n, 2 * width) + 32) * column_bytes > B_CAPACITY:
         raise does_not_fit(depth, width)
-    if recipe.path == "copied" or (strips > 1 and not recipe.columns_first):
-        most_columns = min(most_columns, room // (column_bytes if recipe.path == "copied" else depth * 4 + 1))
+    if recipe.path == "copied":
+        # A shallow copy touches little of its padding, and its result is written best in whole rows.
+        touched = column_bytes if depth > 32 else depth * each.b.format.bytes
+        most_columns = min(most_columns, room // touched, B_CAPACITY // 2 // column_bytes)
+    elif strips > 1 and not recipe.columns_first:
+        most_columns = min(most_columns, room // (depth * 4 + 1))
     strips, across = min(strips, max(most_rows // rows, 1)), min(across, max(most_columns // width, 1))
     if problem.k > depth:  # each tile's sums are kept between blocks
         kept = max(room // (rows * round_up(width, each.n) * recipe.sum_format.bytes), 1)
