@@ -121,27 +121,41 @@ class _Sums:
         self.in_weights = [_in_boxes(lane % 16, 16 * each, recipe.columns) for each in pairs]
         runs = (wave * STEP * 2 + (4 * unit + lane % 4) * 16 // units for unit in range(units))
         self.in_a = [weights + _in_boxes(_reversed(lane // 4), each, recipe.rows) for each in runs]
-        self.in_scales: list[tl.Tile] = []
+        self.in_scales: list[list[tl.Tile]] = [[]]  # for each block of the step
         if level := recipe.level:
-            columns = (tl.minimum(first + lane, recipe.columns - 1) for first in range(0, recipe.columns, 32))
-            line = wave * STEP // level.span * recipe.columns
-            self.in_scales = [weights + a + (line + each) * level.format.bytes for each in columns]
+            columns = [tl.minimum(first + lane, recipe.columns - 1) for first in range(0, recipe.columns, 32)]
+            lines = ((wave * STEP + k) // level.span * recipe.columns for k in range(0, STEP, level.span))
+            self.in_scales = [[weights + a + (line + each) * level.format.bytes for each in columns] for line in lines]
 
     def add(self, stage: tl.Tile) -> None:
         start = self.ring.start(stage)
-        rows = [self._operands("b", [self._row(start + tile * ATOM_BYTES)]) for tile in range(self.tiles[1])]
-        scales = [self._decoded_scale(start + each) for each in self.in_scales]
+        rows = [self._row(start + tile * ATOM_BYTES) for tile in range(self.tiles[1])]
+        blocks = [
+            (
+                [self._operands("b", [self._within(block, each)]) for each in rows],
+                [self._decoded(start + x) for x in at],
+            )
+            for block, at in enumerate(self.in_scales)
+        ]
         for tile in range(self.tiles[0]):
             left = self._operands("a", self._weights(start + tile * 2 * ATOM_BYTES))
-            scale = self._scale(scales, tile) if scales else None
-            for across, right in enumerate(rows):
-                total = self.totals[tile, across]
-                part = total.value if scale is None else self.zeros
-                for pair in zip(left, right, strict=True):
-                    part = tl.issue(self.recipe.instruction, *pair, part)
-                total.value = part if scale is None else tl.fma(part, scale, total.value)
+            for rights, scales in blocks:
+                scale = self._scale(scales, tile) if scales else None
+                for across, right in enumerate(rights):
+                    self._multiply(self.totals[tile, across], left, right, scale)
         tl.barrier("wave", "scratch")
         self.ring.release(stage)
+
+    def _multiply(self, total: tl.Variable, left: list[tl.Tile], right: list[tl.Tile], scale: tl.Tile | None) -> None:
+        """A scale is applied to its block's own sums, which rounds no weight."""
+        part = total.value if scale is None else self.zeros
+        for pair in zip(left, right, strict=True):
+            part = tl.issue(self.recipe.instruction, *pair, part)
+        total.value = part if scale is None else tl.fma(part, scale, total.value)
+
+    def _within(self, block: int, row: tl.Tile) -> tl.Tile:
+        """Where a step has two blocks, half the lanes hold each. So each is summed with zeros for the other."""
+        return row if len(self.in_scales) == 1 else tl.where(self.lane % 4 // 2 == block, row, 0)
 
     def _weights(self, start: tl.Tile) -> list[tl.Tile]:
         """This lane's values, in a column of B and in the eighth after it."""
@@ -168,7 +182,7 @@ class _Sums:
         picked = (words.recast(words.pick(runs, order), fragment.carrier[0]) for order in orders)
         return [tl.Tile(tl.operand_layout(self.recipe.instruction, name), each.values) for each in picked]
 
-    def _decoded_scale(self, address: tl.Tile) -> tl.Tile:
+    def _decoded(self, address: tl.Tile) -> tl.Tile:
         """Four lanes need each scale. One lane decodes it, and the others ask that lane."""
         level = self.recipe.level
         assert level

@@ -130,6 +130,7 @@ def choose(problem: Problem, target: Target, given: dict[str, int]) -> Stream:
     )
     recipe = Stream(problem, target, instruction, rows, columns, 0, weights, scales, left)
     require_small_coordinates(problem, recipe.launches[0].programs)
+    recipe = recipe._replace(cap=96 if rows * columns <= 1024 else 168)
     return recipe._replace(stages=given.get("stages") or min(_RING_BYTES // recipe.stage_bytes, recipe.steps, 8))
 
 
@@ -144,8 +145,8 @@ def _require_types(problem: Problem, target: Target) -> None:
     if element is not format and not (element.bits in (4, 8) and can_decode(element, format, target)):
         raise Unfit(f"it cannot decode {element} to {format}")
     spans = [level.span for level in coding.format.levels if level.span] if coding else []
-    if len(spans) > 1 or any(span % STEP for span in spans):
-        raise Unfit(f"it takes one scale for each {STEP} of K, or fewer")
+    if len(spans) > 1 or any(DEPTH % span or span < (16 if element.bits == 4 else STEP) for span in spans):
+        raise Unfit("it takes only one level of block scales")
 
 
 def _tiles(problem: Problem, rows: int) -> int:
