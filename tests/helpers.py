@@ -102,7 +102,7 @@ def at_page_edge(array, end=True):
     for offset in (0, mmap.PAGESIZE + inner):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
     start = mmap.PAGESIZE + (inner - array.nbytes if end else 0)
-    copy = np.ndarray(array.shape, array.dtype, memory, start, order="F" if np.isfortran(array) else "C")
+    copy = np.ndarray(array.shape, array.dtype, memory, start, order="F" if array.flags.fnc else "C")
     copy[...] = array
     return copy
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_product, bfloat16, random
+from helpers import assert_product, bfloat16, random, seeds
 
 import tilery
 from tilery import codegen, emulator
@@ -209,3 +209,18 @@ def test_addresses_and_strides_that_tma_cannot_take():
 def test_schedules_that_do_not_fit_are_refused(schedule, words):
     with pytest.raises(tilery.TileryError, match=words):
         tilery.compile_matmul("sm_90", a="f16", schedule=schedule)
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_random_products(seed):
+    rng = np.random.default_rng(seed)
+    m, n, k = (8 * int(rng.integers(5, most)) for most in (50, 70, 40))
+    m -= int(rng.integers(8))
+    a, b = random((2, m, k), bfloat16)[: 1 + seed % 2], random((k, n), bfloat16).copy(rng.choice(["C", "F"]))
+    bias, activation = (None, random((n,)), random((m, 1)))[seed % 3], (None, "relu", "gelu", "silu")[rng.integers(4)]
+    schedule = {"instruction": wgmma(64 * rng.integers(1, 5), "f32.bf16.bf16"), "waves_m": int(rng.choice([4, 8]))}
+    schedule |= {"stages": int(rng.integers(2, 5))} | ({"cluster": 2} if rng.random() < 0.5 else {})
+    wide = np.full((len(a), m, n + rng.choice([1, 8])), np.nan, (bfloat16, np.float32)[rng.integers(2)])
+    on_hopper(a, b, bias=bias, activation=activation, out=wide[..., :n], schedule=schedule)
+    assert_product(wide[..., :n], a, b, bias, activation)
+    assert np.isnan(wide[..., n:]).all()

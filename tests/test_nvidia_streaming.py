@@ -1,13 +1,15 @@
 """Hopper's kernel for few rows."""
 
+import inspect
+
 import numpy as np
 import pytest
-from helpers import assert_product, bfloat16, random
+from helpers import assert_product, bfloat16, random, seeds
 from test_amd import operand
 
 import tilery
 from tilery import emulator
-from tilery.kernels.hopper import stream_recipe
+from tilery.kernels.hopper import stream, stream_recipe
 
 
 def streamed(a, b, **options):
@@ -15,8 +17,9 @@ def streamed(a, b, **options):
     with emulator.counting() as runs:
         got = tilery.matmul(a, b, emulate="sm_90", **options)
     (run,) = runs
-    assert any(line[0].endswith("stream.py") for line in run.by_line)
-    assert run.bank_conflicts < run.matrix_instructions / 8 + 64  # only a few, as the sums are added up
+    source, first = inspect.getsourcelines(stream._Sums)  # adding up the waves' sums, after it, may have conflicts
+    own = [each for at, each in run.by_line.items() if at[0] == stream.__file__ and at[1] < first + len(source)]
+    assert own and not any(each.bank_conflicts for each in own)
     return got
 
 
@@ -39,10 +42,9 @@ def test_each_format(few_processors, activations, rows, weights):
         assert_product(streamed(a, b, bias=bias, out_dtype="f32"), a, values, bias)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 8), (2, 70, 24), (9, 132, 1800)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 256), (2, 70, 272), (9, 132, 3600)])
 @pytest.mark.parametrize("right", [bfloat16, np.int8])
 def test_plain_weights_in_batches(few_processors, right, m, n, k):
-    k *= 2
     a, b, bias = random((2, 1, m, k), bfloat16), random((3, n, k), right).mT, random((m, 1))
     assert_product(streamed(a, b, bias=bias, activation="gelu"), a, b, bias, "gelu")
 
@@ -52,3 +54,29 @@ def test_ptxas_does_not_spill(m, b):
     kernel = tilery.compile_matmul("sm_90", m, 14336, a="bf16", b=b, b_layout="nk")
     assert "kernel for few rows" in kernel.notes[-1]
     assert kernel.report.spills == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"a": "f32"}, "only 16-bit A"),
+        ({"b": "mxfp6_e2m3"}, "cannot decode e2m3"),
+        ({"b": "q4_k"}, "one level of block scales"),
+        ({"b_layout": "kn"}, "end to end along K"),
+        ({"k": 257}, "multiples of 16 bytes"),
+    ],
+)
+def test_the_report_says_why_another_kernel_was_taken(options, reason):
+    options = {"m": 4, "n": 64, "k": 256, "a": "bf16", "b_layout": "nk"} | options
+    assert reason in tilery.compile_matmul("sm_90", **options).notes[0]
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_random_products(few_processors, seed):
+    rng = np.random.default_rng(seed)
+    m, n, k = (int(rng.integers(*each)) for each in ((1, 33), (8, 300), (8, 60)))
+    weights = rng.choice(["mxfp4", "int4", "nvfp4", "fp8", "int8", "mxfp8"])
+    (a, _), (b, values) = operand(rng.choice(["f16", "bf16"]), (m, 32 * k), 1), operand(weights, (32 * k, n), 0)
+    out = np.full((m, 2 * n), np.nan, np.float32)
+    assert_product(streamed(a, b, out=out[:, ::2], activation="silu"), a, values, None, "silu")
+    assert np.isnan(out[:, 1::2]).all()

@@ -196,6 +196,15 @@ def test_compile_takes_the_whole_graph(gradients):
             assert_close(compiled(tokens, use_cache=False).logits, model(tokens).logits)
 
 
+def traced(function, example):
+    """By TorchScript where PyTorch still has it, and otherwise by its successor."""
+    with warnings.catch_warnings(action="ignore"):
+        if hasattr(torch.jit, "trace"):
+            return torch.jit.trace(function, example)
+        module = type("Traced", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+        return torch.export.export(module, (example,)).module()
+
+
 def test_matmul_itself_compiles_and_traces():
     w = torch.randn(64, 20)
     quantized = tilery.quantize(w, "mxfp4")
@@ -205,14 +214,13 @@ def test_matmul_itself_compiles_and_traces():
 
     x, y = torch.randn(2, 5, 64)
     assert torch.equal(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
-    with warnings.catch_warnings(action="ignore"):
-        assert torch.equal(torch.jit.trace(function, x)(y), function(y))
+    assert torch.equal(traced(function, x)(y), function(y))
 
 
 @pytest.mark.parametrize("option", [{"emulate": "haswell"}, {"schedule": {"rows": 2}}])
 def test_a_trace_never_drops_an_option(option):
-    with warnings.catch_warnings(action="ignore"), pytest.raises(TileryError, match="cannot hold emulate or schedule"):
-        torch.jit.trace(lambda x: tilery.matmul(x, x, **option), torch.ones(8, 8))
+    with pytest.raises(TileryError, match="cannot hold emulate or schedule"):
+        traced(lambda x: tilery.matmul(x, x, **option), torch.ones(8, 8))
 
 
 def test_the_operators_pass_pytorchs_own_checks():

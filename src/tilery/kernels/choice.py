@@ -65,7 +65,7 @@ class Family(NamedTuple):
     def plan(self, problem: Problem, target: Target) -> Plan:
         problem = problem.at(dict.fromkeys("ab", self.alignment))._replace(precision=self.precision)
         if self.schedule is None:
-            return stream_recipe.choose(problem, target, {"tiles_n": 3, "stages": 2}).in_size_class()
+            return stream_recipe.choose(problem, target, {"columns": 48, "stages": 2}).in_size_class()
         chosen = plan(problem, target, self.schedule).in_size_class()
         # With several tiles for each workgroup.
         return chosen._replace(most_programs=chosen.cluster) if isinstance(chosen, hopper.Recipe) else chosen

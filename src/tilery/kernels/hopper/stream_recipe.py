@@ -88,7 +88,7 @@ class Stream(NamedTuple):
 
     @property
     def counts(self) -> dict[str, int]:
-        return {"tiles_m": self.rows // 8, "tiles_n": self.columns // 16, "stages": self.stages}
+        return {"rows": self.rows, "columns": self.columns, "stages": self.stages}
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -100,7 +100,9 @@ class Stream(NamedTuple):
 
 
 def suits(problem: Problem) -> bool:
-    return problem.m <= MOST_ROWS
+    """A shorter K would be mostly padding. A very long one, for few columns, is better split between workgroups."""
+    is_narrow = problem.n * prod(problem.batch) < 16 * PROCESSORS // 4
+    return problem.m <= MOST_ROWS and problem.k >= DEPTH and not (is_narrow and problem.k > 64 * DEPTH)
 
 
 def choose(problem: Problem, target: Target, given: dict[str, int]) -> Stream:
@@ -111,8 +113,8 @@ def choose(problem: Problem, target: Target, given: dict[str, int]) -> Stream:
     a, b = Source.of(problem.a, problem.m, problem.k), Source.of(problem.b.T, problem.n, problem.k)
     if a.step is not None or b.step is not None or b.bits != element.bits:
         raise Unfit("it needs A and B with their elements end to end along K")
-    rows = 8 * given.get("tiles_m", min(tl.ceil_div(problem.m, 8), 4))
-    columns = 16 * (given.get("tiles_n") or _tiles(problem, rows))
+    rows = min(tl.round_up(problem.m, 8), MOST_ROWS)
+    columns = given.get("columns") or 16 * _tiles(problem, rows)
     weights = Mapped.of(problem, "b", tl.u8, (b.k * b.bits // 8, problem.n), b.row, (ROW_BYTES, columns))
     scales = None
     if planes and block_scales(planes.format):
