@@ -20,6 +20,12 @@ def test_fuzzing_gives_only_refusals_and_machine_code(kind):
     assert {f"compiled for {each}" for each in ("x86", "arm", "amd", "nvidia")} <= set(outcomes)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_cases_that_llvm_cannot_take_as_they_are():
+    """Offsets from a null pointer on Arm, and True in a table."""
+    assert campaign("damaged_ir", [507650, 527420, 539479])[1] == []
+
+
 def test_what_is_too_large_is_refused_under_a_memory_cap():
     code = """
         import contextlib, itertools, resource

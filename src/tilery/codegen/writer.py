@@ -11,6 +11,8 @@ from tilery.ir import Type, Value
 
 _SCALARS = {f64: "double", f32: "float", pointer: "ptr"}
 _MANGLED = {"double": "f64", "float": "f32"}
+# LLVM can crash on a null that it can see: on NVIDIA as it infers address spaces, and on Arm as it folds null + x + x.
+_HIDDEN_NULL = {"nvidia": "freeze ptr null", "arm": 'call ptr asm "", "=r,0"(ptr null)'}
 
 
 class Operand(NamedTuple):
@@ -46,7 +48,7 @@ def literal(type: Type, value: Any) -> Operand:
     def spell(number: Any) -> str:
         if scalar in _MANGLED:
             return "0x" + struct.pack(">d", number).hex()
-        return "null" if scalar == "ptr" else str(number)
+        return "null" if scalar == "ptr" else str(int(number))
 
     if isinstance(value, tuple):
         return Operand(llvm_type(type), "<" + ", ".join(f"{scalar} {spell(each)}" for each in value) + ">")
@@ -85,10 +87,9 @@ class Writer:
             return self.operands[value]
         if value.type.format is not pointer:
             return literal(value.type, value.literal)
-        if self.target.architecture != "nvidia":
+        if (hidden := _HIDDEN_NULL.get(self.target.architecture)) is None:
             return Operand(self.global_pointer, "null")
-        # Inferring address spaces, LLVM can crash on a null that it can see.
-        return self.at_entry("ptr", "%null", "freeze ptr null")
+        return self.at_entry("ptr", "%null", hidden)
 
     def at_entry(self, type: str, name: str, instruction: str) -> Operand:
         """A value that is made once, in the first block."""

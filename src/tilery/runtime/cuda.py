@@ -206,7 +206,7 @@ class Kernel:
         start, current = _direct("cuLaunchKernelEx", *[c_void_p] * 4), _driver().cuCtxGetCurrent
         function, context = int(self._function), int(self._context)
 
-        @lru_cache(maxsize=1024)
+        @lru_cache(maxsize=256)
         def prepared(stream: int, *arguments: int) -> tuple[Any, ...]:
             """These never change, so threads share them."""
             config = _Config(*shape, stream, ctypes.addressof(_OVERTAKING), self._overtakes)
