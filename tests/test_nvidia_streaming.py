@@ -49,10 +49,10 @@ def test_plain_weights_in_batches(few_processors, right, m, n, k):
     assert_product(streamed(a, b, bias=bias, activation="gelu"), a, b, bias, "gelu")
 
 
-@pytest.mark.parametrize(("m", "b"), [(1, "mxfp4"), (8, "int4"), (16, "int4"), (32, "fp8"), (2, "bf16")])
+@pytest.mark.parametrize(("m", "b"), [(1, "mxfp4"), (8, "int4"), (16, "int4"), (32, "fp8"), (2, "bf16"), (1, "nvfp4")])
 def test_ptxas_does_not_spill(m, b):
     kernel = tilery.compile_matmul("sm_90", m, 14336, a="bf16", b=b, b_layout="nk")
-    assert "kernel for few rows" in kernel.notes[-1]
+    assert "kernel for few rows" in kernel.notes[-2]
     assert kernel.report.spills == 0
 
 

@@ -104,8 +104,8 @@ def describe(plan: Plan, named: bool) -> Description:
     programs: dict[str, int | str] = {"programs": plan.launches[0].programs}
     if isinstance(plan, staged.Plan):
         return Description(plan.tiling.engine, plan.tiling.counts | programs, list(notes(plan, named)))
-    engine = Engine(plan.instruction, plan.instruction.a.format, plan.instruction.b.format)
     if isinstance(plan, Stream):
+        engine = Engine(plan.instruction, plan.instruction.a.format, plan.instruction.b.format)
         return Description(engine, plan.counts | programs, list(stream_recipe.notes(plan)))
     engine = Engine(plan.instruction, plan.problem.a.format, plan.problem.b.format)
     return Description(engine, plan.counts | programs, list(hopper.notes(plan, named)))

@@ -6,6 +6,8 @@ from tilery.kernels.gpu.engines import Side, block_scales
 from tilery.kernels.gpu.memory import Source
 from tilery.kernels.gpu.plan import Plan
 
+NOT_RUN = "This kernel has not run on a GPU."
+
 
 def notes(plan: Plan, named: bool) -> Iterator[str]:
     """`named` if the instruction was asked for."""
@@ -40,7 +42,7 @@ def notes(plan: Plan, named: bool) -> Iterator[str]:
             f"K is split between {tiling.split_k} workgroups. A second launch adds their sums in a fixed order, "
             f"from a workspace of {plan.workspace_bytes} bytes."
         )
-    yield "This kernel has not run on a GPU."
+    yield NOT_RUN
 
 
 def _conversion(name: str, side: Side, plan: Plan) -> Iterator[str]:

@@ -11,6 +11,7 @@ from tilery.catalog import Instruction, Target
 from tilery.formats import Format, f32, tf32
 from tilery.kernels.gpu.engines import block_scales
 from tilery.kernels.gpu.memory import Source
+from tilery.kernels.gpu.notes import NOT_RUN
 from tilery.kernels.gpu.plan import Launch
 from tilery.kernels.hopper.tensors import (
     ATOM_BYTES,
@@ -247,3 +248,4 @@ def notes(recipe: Recipe, named: bool) -> Iterator[str]:
         yield f"Workgroups run in pairs, and each loads half of {'AB'[recipe.b.sharers > 1]} for both."
     if not recipe.out:
         yield "The result's rows are not contiguous and aligned to 16 bytes, so the lanes store it, and not TMA."
+    yield NOT_RUN

@@ -21,6 +21,7 @@ from tilery.kernels.hopper.ring import Cursor, Ring, wave_number
 from tilery.kernels.hopper.stream_recipe import STEP, WAVES, Stream
 from tilery.kernels.hopper.tensors import ATOM_BYTES, ROW_BYTES, Mapped, swizzled
 
+_LIGHT_REGISTERS = 96  # with which two workgroups fit a multiprocessor
 _PADDING = 8  # sums after each row in scratch, which put the rows that are written together in other banks
 
 
@@ -28,7 +29,8 @@ def trace(recipe: Stream) -> Function:
     problem, (down, across) = recipe.problem, recipe.grid
 
     def matmul(m: tl.Index = problem.m, **pointers: tl.Tile) -> None:
-        tl.nvidia.limit_registers(recipe.cap)
+        if recipe.is_light:
+            tl.nvidia.limit_registers(_LIGHT_REGISTERS)
         size = max(recipe.stages * recipe.stage_bytes, 4 * WAVES * recipe.rows * (recipe.columns + _PADDING))
         ring = Ring(tl.scratch(size, alignment=ATOM_BYTES), recipe.stages, recipe.stage_bytes, WAVES)
         wave, program = wave_number(), tl.program_id().to(tl.u32)
@@ -42,8 +44,6 @@ def trace(recipe: Stream) -> Function:
             for _ in tl.range(recipe.steps):
                 sums.add(cursor.take())
         tl.barrier()
-        if recipe.early == 2:
-            tl.nvidia.admit_next()
         with tl.when(wave < WAVES):
             sums.store()
         tl.barrier()
@@ -66,18 +66,14 @@ class _Producer:
         ahead = min(recipe.stages, recipe.steps) if recipe.problem.b.coding else 0
         for step in tl.range(ahead):
             self._weights(cursor.take(), step)
-        if recipe.early:
-            tl.nvidia.await_previous()
-        if recipe.early == 1:
-            tl.nvidia.admit_next()
+        tl.nvidia.await_previous()  # the other waves touch no global memory until A has come
+        tl.nvidia.admit_next()
         for step in tl.range(recipe.steps):
             stage = tl.Variable(step)
             with tl.when(step >= ahead):
                 stage.value = cursor.take()
                 self._weights(stage.value, step)
             self._rows(recipe.a, stage.value, recipe.sizes[0], recipe.sizes[1], step, self.row)
-        if recipe.early == 3:
-            tl.nvidia.admit_next()
 
     def _weights(self, stage: tl.Tile, step: tl.Tile) -> None:
         recipe, (weights, a, _) = self.recipe, self.recipe.sizes
@@ -130,18 +126,13 @@ class _Sums:
     def add(self, stage: tl.Tile) -> None:
         start = self.ring.start(stage)
         rows = [self._row(start + tile * ATOM_BYTES) for tile in range(self.tiles[1])]
-        blocks = [
-            (
-                [self._operands("b", [self._within(block, each)]) for each in rows],
-                [self._decoded(start + x) for x in at],
-            )
-            for block, at in enumerate(self.in_scales)
-        ]
+        rights = [[self._operands("b", [each]) for each in block] for block in self._by_block(rows)]
+        scales = [[self._decoded(start + each) for each in block] for block in self.in_scales]
         for tile in range(self.tiles[0]):
             left = self._operands("a", self._weights(start + tile * 2 * ATOM_BYTES))
-            for rights, scales in blocks:
-                scale = self._scale(scales, tile) if scales else None
-                for across, right in enumerate(rights):
+            for block, decoded_scales in zip(rights, scales, strict=True):
+                scale = self._scale(decoded_scales, tile) if decoded_scales else None
+                for across, right in enumerate(block):
                     self._multiply(self.totals[tile, across], left, right, scale)
         tl.barrier("wave", "scratch")
         self.ring.release(stage)
@@ -153,9 +144,11 @@ class _Sums:
             part = tl.issue(self.recipe.instruction, *pair, part)
         total.value = part if scale is None else tl.fma(part, scale, total.value)
 
-    def _within(self, block: int, row: tl.Tile) -> tl.Tile:
+    def _by_block(self, rows: list[tl.Tile]) -> list[list[tl.Tile]]:
         """Where a step has two blocks, half the lanes hold each. So each is summed with zeros for the other."""
-        return row if len(self.in_scales) == 1 else tl.where(self.lane % 4 // 2 == block, row, 0)
+        if len(self.in_scales) == 1:
+            return [rows]
+        return [[tl.where(self.lane % 4 // 2 == block, each, 0) for each in rows] for block in (0, 1)]
 
     def _weights(self, start: tl.Tile) -> list[tl.Tile]:
         """This lane's values, in a column of B and in the eighth after it."""

@@ -11,6 +11,7 @@ from tilery.formats import Format
 from tilery.kernels import codes
 from tilery.kernels.gpu.engines import block_scales
 from tilery.kernels.gpu.memory import Planes, Source
+from tilery.kernels.gpu.notes import NOT_RUN
 from tilery.kernels.gpu.pairs import can_decode
 from tilery.kernels.gpu.plan import Launch
 from tilery.kernels.hopper.tensors import (
@@ -42,8 +43,6 @@ class Stream(NamedTuple):
     scales: Mapped | None
     a: Mapped
     given_m: int = 0  # if not 0, each launch gives this as M, and `problem` has it rounded up to whole tiles
-    early: int = 1
-    cap: int = 96
 
     def in_size_class(self) -> Stream:
         m = self.problem.m
@@ -63,6 +62,11 @@ class Stream(NamedTuple):
         """The scale that changes along K, if any does."""
         coding = self.problem.b.coding
         return coding.format.scales[0] if coding and self.scales else None
+
+    @property
+    def is_light(self) -> bool:
+        """Whether its sums leave room for a second workgroup, which may be the next kernel's, without a spill."""
+        return self.rows * self.columns <= (512 if self.level and self.level.span < STEP else 1024)
 
     @property
     def threads(self) -> int:
@@ -126,18 +130,16 @@ def choose(problem: Problem, target: Target, given: dict[str, int]) -> Stream:
         )
         scales = Mapped.of(problem, "b", held, shape, planes.width * held.bytes, box, 0, planes.starts[0])
     left = Mapped.of(problem, "a", format, (problem.k, problem.m), a.row, (ROW_BYTES // 2, rows))
-    wanted = (16, 8, 16), format, format, tl.f32
-    instruction = next(
-        x for x in catalog.instructions(target) if ((x.m, x.n, x.k), *_formats(x)) == wanted and not x.sparse
-    )
-    recipe = Stream(problem, target, instruction, rows, columns, 0, weights, scales, left)
+    recipe = Stream(problem, target, _instruction(format, target), rows, columns, 0, weights, scales, left)
     require_small_coordinates(problem, recipe.launches[0].programs)
-    recipe = recipe._replace(cap=96 if rows * columns <= 1024 else 168)
     return recipe._replace(stages=given.get("stages") or min(_RING_BYTES // recipe.stage_bytes, recipe.steps, 8))
 
 
-def _formats(instruction: Instruction) -> tuple[Format, ...]:
-    return instruction.a.format, instruction.b.format, instruction.c.format
+def _instruction(format: Format, target: Target) -> Instruction:
+    dense = (
+        each for each in catalog.instructions(target) if (each.m, each.n, each.k) == (16, 8, 16) and not each.sparse
+    )
+    return next(each for each in dense if (each.a.format, each.c.format) == (format, tl.f32))
 
 
 def _require_types(problem: Problem, target: Target) -> None:
@@ -167,3 +169,4 @@ def notes(recipe: Stream) -> Iterator[str]:
         f"This is the kernel for few rows: one lane feeds {recipe.stages} stages through TMA, "
         f"and {WAVES} waves share the K of {recipe.rows}x{recipe.columns} sums."
     )
+    yield NOT_RUN
