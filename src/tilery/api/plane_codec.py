@@ -91,10 +91,10 @@ def _to_bytes(codes: Bytes, bits: int) -> Bytes:
         return stored.reshape(-1, width)
     if bits == 6:
         fours = codes.reshape(-1, 4, 4, width)
-        stored = fours[:, :3] * np.uint8(4)
+        threes = fours[:, :3] * np.uint8(4)
         for quad in range(3):
-            stored[:, quad] |= fours[:, 3] >> 4 - 2 * quad & 3
-        return stored.reshape(-1, width)
+            threes[:, quad] |= fours[:, 3] >> 4 - 2 * quad & 3
+        return threes.reshape(-1, width)
     return codes
 
 

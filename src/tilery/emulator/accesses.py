@@ -44,7 +44,7 @@ def load_near(op: Op, waves: Waves) -> None:
     offsets = shared + own
     if (far := offsets >= NEAR).any() and len(places := np.argwhere(far & waves.active())):
         what = "gives load_near offsets whose sum is 2^31 or more"
-        raise waves.cohort.finding("out of bounds", op, tuple(places[0][:2].tolist()), what)
+        raise waves.cohort.finding("out of bounds", op, (int(places[0, 0]), int(places[0, 1])), what)
     _load(op, waves, *_reach(waves, op, op.operands[0], offsets=offsets))
 
 

@@ -3,18 +3,11 @@
 from collections.abc import Callable
 
 from tilery.emulator import copies, mbarriers, meetings, tensors, wgmma
-from tilery.emulator.waves import Mask, Waves
+from tilery.emulator.waves import Waves
 from tilery.ir import Op
 
-
-def _stop(_: Op, waves: Waves) -> None:
-    others = ~waves.active()
-    masks: list[Mask] = [others if mask is None else mask & others for mask in (*waves.outer, waves.mask)]
-    *waves.outer, waves.mask = masks
-
-
 EFFECTS: dict[str, Callable[[Op, Waves], None]] = {
-    "stop": _stop,
+    "stop": lambda _, waves: waves.narrow(~waves.active()),
     "limit_registers": lambda *_: None,
     "load_matrices": copies.load_matrices,
     "copy_async": copies.copy_async,

@@ -73,9 +73,13 @@ class Waves:
         return other
 
     def _keep(self, waves: Lanes) -> None:
-        lanes = np.repeat(waves, self.cohort.wave, 1)[..., None]
-        *self.outer, self.mask = (lanes if mask is None else mask & lanes for mask in (*self.outer, self.mask))
+        self.narrow(np.repeat(waves, self.cohort.wave, 1)[..., None])
         self.members = waves
+
+    def narrow(self, lanes: Lanes) -> None:
+        """Go on with only these lanes, here and outside every loop and branch."""
+        masks: list[Mask] = [lanes if mask is None else mask & lanes for mask in (*self.outer, self.mask)]
+        *self.outer, self.mask = masks
 
     def stuck(self, for_good: bool) -> Finding | None:
         assert self.wait
