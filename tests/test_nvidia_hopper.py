@@ -23,7 +23,8 @@ def on_hopper(a, b, **options):
     with emulator.counting() as runs:
         got = tilery.matmul(a, b, emulate="sm_90", **options)
     assert any(line[0].endswith("hopper/matmul.py") for line in runs[0].by_line)
-    assert runs[0].bank_conflicts == 0 or got.itemsize > 2  # wider results meet in pairs on their way out
+    conflicted = {line[0].rpartition("kernels/")[2] for line, each in runs[0].by_line.items() if each.bank_conflicts}
+    assert conflicted <= ({"hopper/output.py"} if got.itemsize > 2 else set())  # wider results meet on their way out
     return got
 
 
@@ -39,7 +40,7 @@ def test_each_tile_takes_each_order_with_ragged_edges(orders, waves, columns, cl
 @pytest.mark.parametrize(
     ("left", "right"), [(bfloat16, bfloat16), (np.int8, np.int8), (np.uint8, np.int8), (e4m3, e4m3), (e4m3, e5m2)]
 )
-@pytest.mark.parametrize("shape", [(128, 128, 256), (33, 37, 16), (70, 131, 1200)])
+@pytest.mark.parametrize("shape", [(128, 128, 256), (17, 37, 16), (70, 131, 1200)])
 def test_each_type(left, right, shape):
     m, n, k = shape
     a, b = random((m, k), left), random((n, k), right).T

@@ -66,7 +66,7 @@ def load(op: Op, waves: Waves) -> None:
 
 
 def _to_tf32(bits: Lanes) -> Lanes:
-    """To nearest even. The PTX ISA does not name the rounding."""
+    """To nearest even, as Triton's interpreter models this conversion. The PTX ISA does not name the rounding."""
     finite = bits & 0x7F800000 != 0x7F800000
     return np.where(finite, bits + 0xFFF + (bits >> 13 & 1) & 0xFFFFE000, bits)
 

@@ -72,7 +72,8 @@ def _factor(op: Op, waves: Waves, detail: Wgmma, side: int, program: int, member
         raise cohort.finding("disagreement", op, (program, members[wave] * cohort.wave + lane), what)
     size, extent = instruction.a.format.bytes, (instruction.m, instruction.n)[side]
     pieces = piece_addresses(int(descriptors[0, 0]), extent, instruction.k, size, transposed)
-    data, marked = [_groups(cohort, program, wave).read(op, _in_scratch(cohort, pieces)) for wave in members][-1]
+    addresses = _in_scratch(cohort, pieces)
+    data, marked = [_groups(cohort, program, wave).read(op, addresses) for wave in members][-1]
 
     def matrix(bytes: Lanes) -> Lanes:
         codes = bytes.view(unsigned(size)).reshape(len(pieces), -1)

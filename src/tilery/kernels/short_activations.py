@@ -1,6 +1,6 @@
 """Activations for 16-bit results on a GPU, where the tensor cores stand idle for as long as an epilogue takes.
 
-Each is a third as long as the one for f32, and has no division. Its error is below 2^-14 of the
+Each is shorter than the one for f32, and has no division. Its error is below 2^-14 of the
 result, which is an eighth of f16's own rounding. Results below 2^-119 may become zero.
 """
 

@@ -13,7 +13,7 @@ def notes(plan: Plan, named: bool) -> Iterator[str]:
     """`named` if the instruction was asked for."""
     tiling, instruction = plan.tiling, plan.tiling.engine.instruction
     if plan.passed_over:
-        yield f"This is the multi-stage kernel, which is slower than Hopper's own. {plan.passed_over}"
+        yield f"This is the multi-stage kernel. {plan.passed_over}"
     if plan.swapped:
         yield "With so few rows the transpose is computed, so A and B below have changed places."
     reason = "was asked for" if named else "is the fastest of the catalog's for these types"

@@ -144,8 +144,8 @@ def _instruction(format: Format, target: Target) -> Instruction:
 
 def _require_types(problem: Problem, target: Target) -> None:
     format, element, coding = problem.a.format, problem.b.format, problem.b.coding
-    if format not in (tl.f16, tl.bf16) or not problem.k:
-        raise Unfit("it takes only 16-bit A, and a K above zero")
+    if format not in (tl.f16, tl.bf16):
+        raise Unfit("it takes only 16-bit A")
     if element is not format and not (element.bits in (4, 8) and can_decode(element, format, target)):
         raise Unfit(f"it cannot decode {element} to {format}")
     spans = [level.span for level in coding.format.levels if level.span] if coding else []
